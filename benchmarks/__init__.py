@@ -1,0 +1,1 @@
+"""Error and speed of each kernel, against plain NumPy and against its peers."""

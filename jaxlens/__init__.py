@@ -1,0 +1,1 @@
+"""Differentiable weak lensing, from lightcone shells to a validated posterior."""

@@ -1,0 +1,107 @@
+"""How user input becomes arrays: bad concrete values raise, bad traced ones give NaN."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+#: Anything that a user may pass where an array is meant.
+Values: TypeAlias = Array | np.ndarray | np.generic | Sequence[Any] | complex | float | int
+
+#: healpy marks bad pixels with -1.6375e30; no physical map comes near this.
+_LARGEST_PIXEL = 1e30
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, so that its value cannot be inspected."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_floating(name: str, value: Values) -> Any:
+    """Convert to a real or complex floating array in native byte order.
+
+    Host data stay in NumPy and JAX arrays stay where they are. Call this outside
+    the jit boundary, which rejects big-endian arrays. Masked entries become NaN.
+    """
+    if is_traced(value) or isinstance(value, Array):
+        array = jnp.asarray(value)
+    else:
+        array = np.asanyarray(value)  # type: ignore[assignment]
+        if array.dtype.kind not in "biufc":
+            raise ValueError(f"{name} must hold numbers, not {array.dtype}")
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        dtype = np.promote_types(array.dtype, np.float32)
+    else:
+        dtype = np.dtype(float)
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if isinstance(array, np.ndarray):
+        return np.asarray(np.ma.filled(array.astype(dtype, copy=False), np.nan))
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def on_host(value: Any) -> Any:
+    """A concrete value as a NumPy array; a tracer unchanged.
+
+    Conditions written with operators and methods then work on both, and
+    concrete ones stay concrete inside the caller's jit.
+    """
+    return value if is_traced(value) else np.asarray(value)
+
+
+def require(condition: Any, message: str) -> Any:
+    """Raise `ValueError` unless a concrete condition holds everywhere.
+
+    Returns:
+        Whether it holds, to be handed to `nan_unless` in case it is traced.
+    """
+    if is_traced(condition):
+        return jnp.all(condition)
+    if not np.all(condition):
+        raise ValueError(message)
+    return True
+
+
+def nan_unless(valid: Any, value: Array) -> Array:
+    """Turn a value and its derivatives into NaN where a traced check failed."""
+    return value * jnp.where(valid, 1.0, jnp.nan).astype(value.dtype)
+
+
+@jax.jit
+def _has_bad_pixels(maps: Array) -> Array:
+    return ~jnp.all(abs(maps.real) + abs(maps.imag) < _LARGEST_PIXEL)
+
+
+def require_good_pixels(name: str, maps: Any) -> None:
+    """Raise if a concrete map holds NaN, inf, UNSEEN or masked entries.
+
+    Traced maps are left alone, so that linear kernels stay transposable.
+    """
+    if is_traced(maps):
+        return
+    with jax.ensure_compile_time_eval():
+        if _has_bad_pixels(maps):
+            raise ValueError(
+                f"{name} holds NaN, infinite, UNSEEN or masked values: "
+                "give a mask that excludes them, or fill them"
+            )
+
+
+def zero_outside(name: str, maps: Any, weights: Any) -> Array:
+    """Zero the pixels of zero weight, whatever they hold, and check the rest."""
+    with jax.ensure_compile_time_eval():
+        maps = jnp.where(jnp.broadcast_to(weights != 0, maps.shape), maps, 0)
+    require_good_pixels(name, maps)
+    return maps
+
+
+def complex_dtype(dtype: Any) -> np.dtype:
+    """The complex type with the precision of a real or complex one."""
+    return np.promote_types(dtype, np.complex64)
+
+
+def real_dtype(dtype: Any) -> np.dtype:
+    """The real type with the precision of a real or complex one."""
+    return np.finfo(dtype).dtype

@@ -1,0 +1,138 @@
+"""A flat, periodic rectangle of square pixels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float, Inexact
+
+from jaxlens._arrays import complex_dtype
+from jaxlens.geometry.base import ARCMIN, Geometry
+
+
+class Patch(Geometry):
+    """A flat patch of sky, periodic as far as harmonic transforms are concerned.
+
+    x grows with the column and y with the row. Modes are those of
+    `numpy.fft.rfft2`, flattened.
+
+    Args:
+        shape: Rows and columns, `(ny, nx)`.
+        pixel_arcmin: The side of a pixel.
+
+    Example:
+        >>> Patch((128, 128), 6.0).band_limit
+        1800.0
+    """
+
+    shape: tuple[int, int] = eqx.field(static=True)
+    pixel_arcmin: float = eqx.field(static=True)
+
+    def __init__(self, shape: Sequence[Any] | np.ndarray, pixel_arcmin: Any) -> None:
+        if np.shape(shape) != (2,) or any(n != int(n) or n < 1 for n in shape):
+            raise ValueError(f"shape must be two positive integers (ny, nx), not {shape}")
+        if not 0 < float(pixel_arcmin) < math.inf:
+            raise ValueError(f"pixel_arcmin must be positive and finite, not {pixel_arcmin}")
+        self.shape = (int(shape[0]), int(shape[1]))
+        self.pixel_arcmin = float(pixel_arcmin)
+
+    @property
+    def pixel_shape(self) -> tuple[int, ...]:
+        """`(ny, nx)`."""
+        return self.shape
+
+    @property
+    def pixel_area_sr(self) -> float:
+        """The solid angle of one pixel."""
+        return (self.pixel_arcmin * ARCMIN) ** 2
+
+    @property
+    def band_limit(self) -> float:
+        """The Nyquist multipole; the corners of the Fourier plane lie beyond it."""
+        return 10800 / self.pixel_arcmin
+
+    @property
+    def wavevectors(self) -> tuple[Float[Array, "ny 1"], Float[Array, "1 nx"]]:
+        """`(ell_y, ell_x)` over the whole plane of `numpy.fft.fft2`."""
+        y, x = (2 * self.band_limit * jnp.fft.fftfreq(n) for n in self.shape)
+        return y[:, None], x[None, :]
+
+    @property
+    def spin_phase(self) -> Complex[Array, "ny nx"]:
+        """exp(2i phi) of each wavevector of the whole plane, and 1 for the mean."""
+        ell_y, ell_x = self.wavevectors
+        return jnp.exp(jax.lax.complex(jnp.zeros(self.shape), 2 * jnp.arctan2(ell_y, ell_x)))
+
+    @property
+    def ell(self) -> Float[Array, " modes"]:
+        """The multipole of each mode."""
+        return self._half_plane(jnp.hypot(*self.wavevectors))
+
+    @property
+    def shear_factor(self) -> Float[Array, " modes"]:
+        """1, but 0 for the mean."""
+        return jnp.sign(self.ell)
+
+    def to_harmonic(
+        self, maps: Array, spin: int = 0, iterations: int | None = None
+    ) -> Complex[Array, "..."]:
+        """Analyse maps. The FFT is exact, so `iterations` has no effect."""
+        if spin == 0:
+            return self._half_plane(jnp.fft.rfft2(maps)) * self._scale
+        plane = jnp.fft.fft2(maps)
+        plane *= jnp.broadcast_to(self.spin_phase.conj().astype(plane.dtype), plane.shape)
+        mirror = jnp.roll(plane[..., ::-1, ::-1], (1, 1), (-2, -1)).conj()
+        e_and_b = jnp.stack([plane + mirror, 1j * (mirror - plane)], axis=-3)
+        return self._half_plane(e_and_b) * (self._scale / 2)
+
+    def from_harmonic(self, modes: Array, spin: int = 0) -> Inexact[Array, "..."]:
+        """Synthesise maps."""
+        ny, nx = self.shape
+        half = modes.reshape(*modes.shape[:-1], ny, nx // 2 + 1) / self._scale
+        if spin == 0:
+            return jnp.fft.irfft2(half, self.shape)
+        mirror = jnp.roll(half[..., ::-1, (nx - 1) // 2 : 0 : -1], 1, axis=-2).conj()
+        both = jnp.concatenate([half, mirror], axis=-1)
+        plane = both[..., 0, :, :]
+        if both.shape[-3] == 2:
+            plane += 1j * both[..., 1, :, :]
+        phase = jnp.broadcast_to(self.spin_phase.astype(plane.dtype), plane.shape)
+        return jnp.fft.ifft2(plane * phase)
+
+    def white_modes(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Complex[Array, "..."]:
+        """Draw the modes of real Gaussian fields with C_ell = 1."""
+        noise = jax.random.normal(key, shape + self.shape, dtype)
+        return self.to_harmonic(noise) / math.sqrt(self.pixel_area_sr)
+
+    @property
+    def spectrum_ell(self) -> Float[Array, " nodes"]:
+        """The multipole of each mode: a square grid is not isotropic."""
+        return self.ell
+
+    def per_mode(self, spectrum: Array) -> Float[Array, "..."]:
+        """The spectrum itself."""
+        return spectrum
+
+    def correlation_from_spectrum(self, spectrum: Array) -> Float[Array, "..."]:
+        """The correlation at every pixel lag, flattened."""
+        modes = spectrum.astype(complex_dtype(spectrum.dtype))
+        lags = self.from_harmonic(modes) * (self._scale / self.pixel_area_sr)
+        return lags.reshape(*spectrum.shape[:-1], -1)
+
+    def spectrum_from_correlation(self, correlation: Array) -> Float[Array, "..."]:
+        """Invert `correlation_from_spectrum`."""
+        lags = correlation.reshape(*correlation.shape[:-1], *self.shape)
+        return self.to_harmonic(lags).real * (self.pixel_area_sr / self._scale)
+
+    @property
+    def _scale(self) -> float:
+        """Orthonormal modes per raw FFT mode."""
+        return math.sqrt(self.pixel_area_sr / math.prod(self.shape))
+
+    def _half_plane(self, plane: Array) -> Array:
+        ny, nx = self.shape
+        return plane[..., : nx // 2 + 1].reshape(*plane.shape[:-2], ny * (nx // 2 + 1))
