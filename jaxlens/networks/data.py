@@ -1,0 +1,134 @@
+"""Preparing rows for training: splitting by simulation, and standardising."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxlens._arrays import Values, as_floating, require
+
+#: Standard deviations per interquartile range of a normal distribution.
+_SIGMA_PER_IQR = 0.7413011
+
+
+def host_rng(key: Array) -> np.random.Generator:
+    """A NumPy generator seeded by a key, for shuffles that need no compilation."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def count_rows(name: str, data: Any) -> int:
+    """The length that the arrays of a pytree share."""
+    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(data)]
+    lengths = {shape[0] if shape else 0 for shape in shapes}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(f"{name} must be arrays with equally many rows, not of shapes {shapes}")
+    return int(lengths.pop())
+
+
+def split_rows(
+    key: Array, groups: Values, validation_fraction: float = 0.1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split rows at random, keeping each simulation on one side.
+
+    Rows that share a simulation share its cosmic variance, so a split by row would
+    hide overfitting.
+
+    Args:
+        key: Decides the split.
+        groups: The label of the simulation behind each row; `numpy.arange(rows)` if
+            all are independent.
+        validation_fraction: The share of the simulations to hold out. Each side gets
+            at least one.
+
+    Returns:
+        The sorted indices of the training rows and of the validation rows.
+
+    Example:
+        >>> training, validation = split_rows(jax.random.key(0), np.arange(40) // 4)
+        >>> len(training), len(validation)
+        (36, 4)
+    """
+    labels = np.asarray(groups)
+    if labels.ndim != 1:
+        raise ValueError(f"groups must have one label for each row, not shape {labels.shape}")
+    require(labels == labels, "groups holds NaN")
+    if not 0 < validation_fraction < 1:
+        raise ValueError(f"validation_fraction must be between 0 and 1, not {validation_fraction}")
+    names, group = np.unique(labels, return_inverse=True)
+    if len(names) < 2:
+        raise ValueError(f"groups must name at least two simulations, not {len(names)}")
+    held_out = np.clip(round(validation_fraction * len(names)), 1, len(names) - 1)
+    is_held_out = host_rng(key).permutation(len(names))[group] < held_out
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+
+class Standardiser(eqx.Module):
+    """Shifts and scales each feature to about zero mean and unit spread.
+
+    Call it on an array whose last axes are those of `centre`.
+
+    Attributes:
+        centre: What is subtracted.
+        scale: What the difference is divided by.
+
+    Example:
+        >>> rows = np.array([[0.1, 1e-10], [0.1, 3e-10]])
+        >>> np.asarray(Standardiser.fit(rows)(rows)).round(3)
+        array([[ 0., -1.],
+               [ 0.,  1.]], dtype=float32)
+    """
+
+    centre: np.ndarray | Array
+    scale: np.ndarray | Array
+
+    @classmethod
+    def fit(cls, rows: Values) -> "Standardiser":
+        """Measure each feature over the first axis; give it the training rows only.
+
+        These are the mean and standard deviation, after values more than five robust
+        deviations from the median are pulled in, so that outliers do not squash the
+        rest. No scale is too small. A constant feature becomes exactly 0, and its
+        scale is the larger of 1 and its size.
+        """
+        values = np.asarray(as_floating("rows", rows))
+        if values.ndim == 0 or len(values) == 0 or np.iscomplexobj(values):
+            raise ValueError(f"rows must be real and not empty, not {values.dtype}{values.shape}")
+        require(np.isfinite(values), "rows holds NaN or infinite values")
+        dtype, values = values.dtype, values.astype(float)
+        ordered = np.sort(values, axis=0)
+        lower, median, upper = ordered[np.rint(np.arange(1, 4) / 4 * (len(values) - 1)).astype(int)]
+        # A feature that mostly takes one value, like a rarely filled bin, has no outliers.
+        reach = np.where(upper > lower, 5 * _SIGMA_PER_IQR * (upper - lower), np.inf)
+        offsets = np.clip(values - median[None], -reach[None], reach[None])
+        spread = offsets.std(axis=0).astype(dtype)
+        scale = np.where(spread >= np.finfo(dtype).tiny, spread, np.maximum(abs(median), 1))
+        return cls(np.asarray(median + offsets.mean(axis=0), dtype), np.asarray(scale, dtype))
+
+    def __call__(self, values: Values) -> Float[Array, "..."]:
+        """`(values - centre) / scale`."""
+        return _standardise(self, self._checked(values))
+
+    def invert(self, values: Values) -> Float[Array, "..."]:
+        """`values * scale + centre`."""
+        return _restore(self, self._checked(values))
+
+    def _checked(self, values: Values) -> Any:
+        array, shape = as_floating("values", values), self.centre.shape
+        if array.shape[max(array.ndim - len(shape), 0) :] != shape:
+            raise ValueError(f"values must end in axes {shape}, but has shape {array.shape}")
+        return array
+
+
+@jax.jit
+def _standardise(scaling: Standardiser, values: Array) -> Array:
+    values, centre, scale = jnp.broadcast_arrays(values, scaling.centre, scaling.scale)
+    return (values - centre) / scale
+
+
+@jax.jit
+def _restore(scaling: Standardiser, values: Array) -> Array:
+    values, centre, scale = jnp.broadcast_arrays(values, scaling.centre, scaling.scale)
+    return values * scale + centre

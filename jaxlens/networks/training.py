@@ -1,0 +1,356 @@
+"""The one training loop, for flows and compressors alike."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from jaxlens.networks.data import count_rows, host_rng
+
+Module = TypeVar("Module", bound=nnx.Module)
+Loss = Callable[[Any, Any, Any, Any], Any]
+
+_ADAM = optax.scale_by_adam(b2=0.99)
+
+
+class History(eqx.Module):
+    """What happened in each epoch of `train`.
+
+    Attributes:
+        train_loss: The mean loss over the epoch's steps.
+        validation_loss: The loss on the validation rows at the end of the epoch.
+        learning_rate: The rate of the epoch's last step.
+    """
+
+    train_loss: np.ndarray | Array
+    validation_loss: np.ndarray | Array
+    learning_rate: np.ndarray | Array
+
+    @property
+    def best_epoch(self) -> int:
+        """The index of the epoch whose weights were kept."""
+        losses = np.asarray(self.validation_loss)
+        return int(np.argmin(np.where(np.isfinite(losses), losses, np.inf)))
+
+
+class _State(NamedTuple):
+    """Weights are one vector: the optimiser then costs the same to compile for any model."""
+
+    weights: Any
+    averaged: Any
+    moments: Any
+    buffers: Any
+
+
+def initialise(key: Array, constructor: Callable[..., Module], **config: Any) -> Module:
+    """Build `constructor(**config, rngs=...)` in one compiled program.
+
+    Building it eagerly compiles a program for each shape of weight. The values of
+    `config` must be hashable.
+    """
+    return nnx.merge(*_initialise(key, constructor, tuple(config.items())))
+
+
+def train(
+    key: Array,
+    model: nnx.Module,
+    loss: Loss,
+    data: Any,
+    validation: Any,
+    *,
+    context: Any = None,
+    batch_size: int = 128,
+    max_epochs: int = 100,
+    learning_rate: float = 1e-3,
+    weight_decay: float | int = 0.0,
+    schedule: str = "plateau",
+    warmup_epochs: float | int = 0.0,
+    plateau_patience: int = 4,
+    plateau_factor: float = 0.5,
+    patience: int | None = 12,
+    max_gradient_norm: float | int = 5.0,
+    average_epochs: float | int = 0.0,
+    validation_loss: Loss | None = None,
+    validation_batch_size: int | None = None,
+    progress: bool | str = False,
+) -> History:
+    """Train a model in place with AdamW, leaving it with its best weights.
+
+    The best weights are those of the lowest validation loss. An epoch is one compiled
+    program, reused by later calls with the same `loss` object, model structure and
+    shapes: so define `loss` once, and pass whatever it needs through `context`.
+
+    Args:
+        key: Decides the order of the rows and the keys given to `loss`.
+        model: Its `nnx.Param` variables are trained. Other variables may be updated
+            by `loss`. It is in evaluation mode for validation, and on return.
+        loss: `loss(model, batch, key, context)`, the mean loss of a batch. The key is
+            new at each step, for noise and augmentation. Validation sees the same keys
+            in every epoch.
+        data: A pytree of arrays with rows first. JAX arrays are used where they are,
+            and NumPy arrays are put on the device once. If any leaf is something else
+            that can be indexed by sorted rows (`numpy.memmap`, an HDF5 data set), the
+            rows are read one batch at a time.
+        validation: Likewise; see `split_rows`.
+        context: A pytree handed to `loss`, such as plans.
+        batch_size: Rows in a step. Those left over sit out that epoch.
+        max_epochs: The most passes over `data`.
+        learning_rate: The peak rate.
+        weight_decay: Decoupled decay of the weights with two or more axes.
+        schedule: "plateau" lowers the rate whenever the validation loss stalls, as in
+            "The Shear-to-Cosmology Paradigm I", arXiv:2511.22851. "cosine" lowers it
+            smoothly to zero at `max_epochs`.
+        warmup_epochs: The length of a linear rise of the rate at the start.
+        plateau_patience: Epochs without a new best loss before each reduction.
+        plateau_factor: What each reduction multiplies the rate by.
+        patience: Epochs without a new best loss before stopping; None never stops early.
+        max_gradient_norm: Longer gradients are scaled down to this length.
+        average_epochs: If positive, a moving average of the weights over about this
+            many epochs is validated and kept, in place of the weights themselves.
+        validation_loss: Replaces `loss` on the validation rows.
+        validation_batch_size: `batch_size` by default. Every row is used once, so a
+            size that does not divide their number costs one more compilation.
+        progress: Whether to show a progress bar, or its label.
+
+    Raises:
+        FloatingPointError: Every step of an epoch, or every validation, was not
+            finite. Fewer such steps are skipped, with a warning.
+    """
+    rows, validation_rows = count_rows("data", data), count_rows("validation", validation)
+    validation_batch_size = batch_size if validation_batch_size is None else validation_batch_size
+    _require_options(
+        schedule,
+        positive={
+            "batch_size": batch_size,
+            "validation_batch_size": validation_batch_size,
+            "max_epochs": max_epochs,
+            "learning_rate": learning_rate,
+            "plateau_patience": plateau_patience,
+            "plateau_factor": plateau_factor,
+            "patience": 1 if patience is None else patience,
+            "max_gradient_norm": max_gradient_norm,
+        },
+        non_negative={
+            "weight_decay": weight_decay,
+            "warmup_epochs": warmup_epochs,
+            "average_epochs": average_epochs,
+        },
+    )
+    batch_size = min(batch_size, rows)
+    steps = rows // batch_size
+    data, validation, context = _resident(data), _resident(validation), jax.device_put(context)
+
+    model.train()
+    training_graph, params, buffers = nnx.split(model, nnx.Param, ...)
+    model.eval()
+    validate = partial(_validate, validation_loss or loss, nnx.graphdef(model))
+    descend = partial(_descend, loss, training_graph)
+    state = best = _start(params, buffers)
+    settings = np.float32([weight_decay, max_gradient_norm, max(average_epochs * steps, 1)])
+
+    rng = host_rng(key)
+    records: list[tuple[float, float, float]] = []
+    peak, lowest, stalled, skipped = learning_rate, math.inf, 0, 0
+    label = progress if isinstance(progress, str) else "training"
+    with tqdm(total=max_epochs, desc=label, unit="epoch", disable=not progress) as bar:
+        for epoch in range(max_epochs):
+            elapsed = epoch + np.arange(steps) / steps
+            rates = peak * np.minimum((elapsed + 1 / steps) / max(warmup_epochs, 1 / steps), 1)
+            if schedule == "cosine":
+                rates *= np.cos(np.pi / 2 * elapsed / max_epochs) ** 2
+            order = rng.permutation(rows)[: steps * batch_size].reshape(steps, batch_size)
+            pieces = []
+            for part, batches, index in _visit(data, order):
+                state, piece = descend(
+                    params, state, part, batches, np.float32(rates[index]), settings, key, context
+                )
+                pieces.append(np.asarray(piece))
+            losses = np.concatenate(pieces)
+            if np.isnan(losses).all():
+                raise FloatingPointError(
+                    f"the loss or its gradient was not finite in any step of epoch {epoch}: "
+                    "check the data, or lower learning_rate"
+                )
+            skipped += np.isnan(losses).sum()
+            score = _mean_over_rows(
+                partial(validate, params, state, key, context),
+                validation,
+                validation_rows,
+                validation_batch_size,
+            )
+            records.append((np.nanmean(losses), score, rates[-1]))
+            bar.set_postfix(train=f"{records[-1][0]:.4g}", valid=f"{score:.4g}", refresh=False)
+            bar.update()
+
+            stalled += 1
+            if -math.inf < score < lowest:
+                best, lowest, stalled = state, score, 0
+            elif stalled == patience:
+                bar.total = epoch + 1
+                break
+            elif schedule == "plateau" and stalled % plateau_patience == 0:
+                peak *= plateau_factor
+
+    history = History(*np.array(records).T)
+    _report_failures(int(skipped), history)
+    nnx.update(model, _unravel(params, best.averaged), best.buffers)
+    return history
+
+
+def _require_options(schedule: str, positive: dict, non_negative: dict) -> None:
+    if schedule not in ("plateau", "cosine"):
+        raise ValueError(f"schedule must be 'plateau' or 'cosine', not {schedule!r}")
+    for name, value in positive.items():
+        if not value > 0:
+            raise ValueError(f"{name} must be positive, not {value}")
+    for name, value in non_negative.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be zero or positive, not {value}")
+
+
+def _report_failures(skipped: int, history: History) -> None:
+    failed = ~np.isfinite(history.validation_loss)
+    if failed.all():
+        raise FloatingPointError("the validation loss was never finite: check the validation data")
+    if skipped or failed.any():
+        warnings.warn(
+            f"{skipped} training steps were skipped and {failed.sum()} epochs were passed over, "
+            "because their loss or gradient was not finite",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _in_memory(data: Any) -> bool:
+    return all(isinstance(a, Array) or type(a) is np.ndarray for a in jax.tree.leaves(data))
+
+
+def _native(array: Any) -> Any:
+    if isinstance(array, Array):
+        return array
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
+def _resident(data: Any) -> Any:
+    return jax.device_put(jax.tree.map(_native, data)) if _in_memory(data) else data
+
+
+def _visit(data: Any, order: np.ndarray) -> Iterator[tuple[Any, np.ndarray, slice]]:
+    """Yield arrays, the rows of each batch within them, and which batches those are."""
+    if _in_memory(data):
+        yield data, order, slice(None)
+        return
+    leaves, structure = jax.tree.flatten(data)
+    for step, rows in enumerate(np.sort(order)):
+        batch = jax.tree.unflatten(structure, [_native(leaf[rows]) for leaf in leaves])
+        yield batch, np.arange(len(rows))[None], slice(step, step + 1)
+
+
+def _mean_over_rows(evaluate: Callable, data: Any, rows: int, batch_size: int) -> float:
+    whole, rest = np.split(np.arange(rows), [rows - rows % batch_size])
+    total = 0.0
+    for order in (whole.reshape(-1, batch_size), rest[None]):
+        if order.size:
+            for part, batches, index in _visit(data, order):
+                losses = np.asarray(evaluate(part, batches, order[index, 0]), float)
+                total += losses.sum() * order.shape[1]
+    return float(total / rows)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _initialise(key: Array, constructor: Callable, config: tuple) -> Any:
+    return nnx.split(constructor(**dict(config), rngs=nnx.Rngs(key)))
+
+
+@jax.jit
+def _start(params: Any, buffers: Any) -> _State:
+    weights, _ = ravel_pytree(params)
+    return _State(weights, weights, _ADAM.init(weights), buffers)
+
+
+@jax.jit
+def _unravel(like: Any, weights: Array) -> Any:
+    return ravel_pytree(like)[1](weights)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _descend(
+    loss: Loss,
+    graph: Any,
+    like: Any,
+    state: _State,
+    data: Any,
+    batches: Array,
+    rates: Array,
+    settings: Array,
+    key: Array,
+    context: Any,
+) -> tuple[_State, Array]:
+    """Take one step for each batch. The loss of a skipped step is NaN."""
+    weight_decay, max_norm, average_steps = settings
+    decays, _ = ravel_pytree(jax.tree.map(lambda p: jnp.full_like(p, p.ndim > 1), like))
+
+    def step(state: _State, inputs: tuple[Array, Array]) -> tuple[_State, Array]:
+        rows, rate = inputs
+        count = state.moments.count
+
+        def objective(params: Any) -> tuple[Array, Any]:
+            model = nnx.merge(graph, params, state.buffers, copy=True)
+            value = loss(model, _take(data, rows), jax.random.fold_in(key, 2 * count), context)
+            return value, nnx.state(model, nnx.Not(nnx.Param))
+
+        params = _unravel(like, state.weights)
+        (value, buffers), gradients = jax.value_and_grad(objective, has_aux=True)(params)
+        gradient, _ = ravel_pytree(gradients)
+        norm = jnp.sqrt(gradient @ gradient)
+        good = jnp.isfinite(value + norm)
+        gradient = jnp.where(good, gradient * jnp.minimum(max_norm / norm, 1), 0)
+        direction, moments = _ADAM.update(gradient, state.moments)
+        direction += weight_decay * decays * state.weights
+        weights = state.weights - jnp.where(good, rate, 0) * direction
+        # Early on, the average spans only the latest quarter of the steps.
+        share = jnp.maximum(1 / average_steps, 4 / (count + 4))
+        averaged = (1 - share) * state.averaged + share * weights
+        buffers = jax.tree.map(partial(jnp.where, good), buffers, state.buffers)
+        state = _State(weights, averaged.astype(weights.dtype), moments, buffers)
+        return state, jnp.where(good, value, jnp.nan)
+
+    return jax.lax.scan(step, state, (batches, rates))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _validate(
+    loss: Loss,
+    graph: Any,
+    like: Any,
+    state: _State,
+    key: Array,
+    context: Any,
+    data: Any,
+    batches: Array,
+    labels: Array,
+) -> Array:
+    """The loss of each batch, whose label sets its key. Training has the even keys."""
+    params = _unravel(like, state.averaged)
+
+    def evaluate(inputs: tuple[Array, Array]) -> Array:
+        rows, label = inputs
+        model = nnx.merge(graph, params, state.buffers, copy=True)
+        return loss(model, _take(data, rows), jax.random.fold_in(key, 2 * label + 1), context)
+
+    return jax.lax.map(evaluate, (batches, labels))
+
+
+def _take(data: Any, rows: Array) -> Any:
+    return jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), data)

@@ -1,0 +1,253 @@
+"""One file format for everything that jaxlens saves: arrays plus JSON, never pickle.
+
+A file is an uncompressed ZIP archive, which `numpy.load` also opens. It holds one
+`arrays/<name>.npy` for each array, little-endian, and `header.json`::
+
+    {"format": "jaxlens", "format_version": 1, "kind": "npe_posterior",
+     "kind_version": 1, "arrays": ["<name>", ...], "metadata": {...}}
+
+`format_version` describes this container, and `kind_version` the meaning of the
+contents of one kind of file. Every member has a checksum. No module path, device or
+date is recorded, so equal contents give equal bytes.
+"""
+
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+
+__all__ = [
+    "Stored",
+    "load",
+    "load_module",
+    "module_arrays",
+    "restore_module",
+    "save",
+    "save_module",
+]
+
+_FORMAT_VERSION = 1
+_HEADER = "header.json"
+
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+class Stored(NamedTuple):
+    """The contents of a file.
+
+    Attributes:
+        arrays: NumPy arrays by name.
+        metadata: JSON values by name; tuples have become lists.
+        version: The version of this kind of file that was written.
+    """
+
+    arrays: dict[str, np.ndarray]
+    metadata: dict[str, Any]
+    version: int
+
+
+def save(
+    path: str | os.PathLike,
+    kind: str,
+    arrays: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    version: int = 1,
+    overwrite: bool = False,
+) -> None:
+    """Write arrays and metadata, so that the file is either complete or unchanged.
+
+    Args:
+        path: The file, used as given; `.npz` is a good suffix. Its folder must exist.
+        kind: What the file holds, checked by `load`.
+        arrays: Boolean or numerical arrays by name.
+        metadata: JSON values by name. NumPy scalars and arrays become numbers and
+            lists. NaN and infinity belong in `arrays`.
+        version: Raise it whenever the contents of this kind change their meaning.
+        overwrite: Whether an existing file may be replaced.
+
+    Raises:
+        FileExistsError: The file exists and `overwrite` is false.
+        ValueError: Something cannot be stored faithfully.
+    """
+    path = Path(path)
+    if not overwrite and path.exists():
+        raise FileExistsError(f"{path} exists: pass overwrite=True to replace it")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    header = {
+        "format": "jaxlens",
+        "format_version": _FORMAT_VERSION,
+        "kind": kind,
+        "kind_version": version,
+        "arrays": list(arrays),
+        "metadata": _as_json("metadata", metadata or {}),
+    }
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
+                for name, value in arrays.items():
+                    entry = zipfile.ZipInfo(f"arrays/{name}.npy")
+                    with archive.open(entry, "w", force_zip64=True) as member:
+                        np.save(member, _as_portable(name, value), allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        if not overwrite:
+            # Claim the name, in case another process took it during the writing.
+            path.touch(exist_ok=False)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike, kind: str, *, version: int = 1) -> Stored:
+    """Read a file written by `save`.
+
+    Args:
+        path: The file.
+        kind: What it must hold.
+        version: The newest version of this kind that the caller understands.
+
+    Raises:
+        ValueError: The file is damaged, foreign, of another kind or too new.
+    """
+    with Path(path).open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                header = json.loads(archive.read(_HEADER))
+                problem = _problem(header, kind, version)
+                if problem is None:
+                    arrays = {name: _read_array(archive, name) for name in header["arrays"]}
+                    return Stored(arrays, header["metadata"], header["kind_version"])
+        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is truncated, damaged or not a jaxlens file: {error}"
+            ) from error
+    raise ValueError(f"{path} {problem}")
+
+
+def module_arrays(model: nnx.Module, prefix: str = "") -> dict[str, np.ndarray]:
+    """Every variable of a model, named by its path of attributes joined with "/"."""
+    return {
+        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for name, leaf in _named_leaves(nnx.state(model), prefix).items()
+    }
+
+
+def restore_module(
+    build: Callable[[], Module], arrays: Mapping[str, np.ndarray], prefix: str = ""
+) -> Module:
+    """Rebuild a model from `module_arrays`.
+
+    Args:
+        build: Constructs a model of the right structure. It is only traced, so no
+            weights are drawn.
+        arrays: Its variables. Names that do not start with `prefix` are ignored.
+        prefix: As given to `module_arrays`.
+
+    Raises:
+        ValueError: The names or shapes are not those of the model.
+    """
+    graph, state = nnx.split(nnx.eval_shape(build))
+    expected = _named_leaves(state, prefix)
+    if unmatched := expected.keys() ^ {name for name in arrays if name.startswith(prefix)}:
+        raise ValueError(f"the stored arrays and the model do not share {sorted(unmatched)}")
+    leaves = []
+    for name, like in expected.items():
+        leaf = jax.device_put(arrays[name])
+        leaf = jax.random.wrap_key_data(leaf) if _is_key(like) else leaf
+        if leaf.shape != like.shape:
+            raise ValueError(f"{name} has shape {leaf.shape}, but the model needs {like.shape}")
+        leaves.append(leaf)
+    return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))
+
+
+def save_module(
+    path: str | os.PathLike,
+    kind: str,
+    model: nnx.Module,
+    config: Mapping[str, Any],
+    *,
+    version: int = 1,
+    overwrite: bool = False,
+) -> None:
+    """Save a model's variables with `config`, the keyword arguments that construct it.
+
+    `config` leaves out `rngs`. The other arguments are those of `save`.
+    """
+    save(path, kind, module_arrays(model), {"config": config}, version=version, overwrite=overwrite)
+
+
+def load_module(
+    path: str | os.PathLike, kind: str, constructor: Callable[..., Module], *, version: int = 1
+) -> Module:
+    """Load a file of `save_module` into `constructor(**config, rngs=...)`.
+
+    Sequences in the configuration arrive as tuples.
+    """
+    stored = load(path, kind, version=version)
+    config = {name: _as_tuples(value) for name, value in stored.metadata["config"].items()}
+    return restore_module(lambda: constructor(**config, rngs=nnx.Rngs(0)), stored.arrays)
+
+
+def _problem(header: Any, kind: str, version: int) -> str | None:
+    """Why a file with this header cannot be read, if it cannot."""
+    newer = "was written by a newer jaxlens ({} version {}; this one reads up to {}): upgrade"
+    if header["format"] != "jaxlens":
+        return "is not a jaxlens file"
+    if header["format_version"] > _FORMAT_VERSION:
+        return newer.format("format", header["format_version"], _FORMAT_VERSION)
+    if header["kind"] != kind:
+        return f"is of kind {header['kind']!r}, not {kind!r}"
+    if header["kind_version"] > version:
+        return newer.format(kind, header["kind_version"], version)
+    return None
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"arrays/{name}.npy") as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        # The checksum is only verified at the end of the member.
+        member.read()
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _as_portable(name: str, value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc" or np.ma.is_masked(value):
+        raise ValueError(f"arrays[{name!r}] must hold plain, unmasked numbers, not {array.dtype}")
+    return array.astype(array.dtype.newbyteorder("<"), copy=False)
+
+
+def _as_json(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        value = value.tolist()
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _as_json(f"{name}[{key!r}]", item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(name, item) for item in value]
+    if isinstance(value, str | int | None) or (isinstance(value, float) and np.isfinite(value)):
+        return value
+    raise ValueError(f"{name} must be finite numbers, text, lists or text-keyed dicts: {value!r}")
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _named_leaves(state: Any, prefix: str) -> dict[str, Any]:
+    paths, _ = jax.tree.flatten_with_path(nnx.to_pure_dict(state))
+    return {prefix + jax.tree_util.keystr(p, simple=True, separator="/"): leaf for p, leaf in paths}
