@@ -1,0 +1,107 @@
+"""Harmonic transforms and isotropic filters, on either geometry."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Complex, Inexact
+
+from jaxlens._arrays import Values, as_floating, complex_dtype, real_dtype, require_good_pixels
+from jaxlens.geometry.base import Geometry
+
+
+def _check_spin(spin: Any) -> None:
+    if spin not in (0, 2):
+        raise ValueError(f"spin must be 0 or 2, not {spin}")
+
+
+def alm_to_map(alm: Values, sky: Geometry, spin: Any = 0) -> Inexact[Array, "..."]:
+    """Synthesise maps from harmonic coefficients.
+
+    Args:
+        alm: `(..., nalm)` in healpy's packed layout, or `(..., 2, nalm)` holding E
+            and B for spin 2.
+        sky: The geometry. On a `Patch` the coefficients are its Fourier modes.
+        spin: 0 or 2.
+
+    Returns:
+        Real maps, or for spin 2 complex ones: healpy's Q + iU.
+    """
+    _check_spin(spin)
+    alm = as_floating("alm", alm)
+    expected = ((2,) if spin else ()) + jax.eval_shape(lambda g: g.ell, sky).shape
+    if alm.shape[-len(expected) :] != expected:
+        raise ValueError(
+            f"alm has shape {alm.shape}, but spin {spin} up to multipole "
+            f"{sky.band_limit:g} needs it to end in {expected}"
+        )
+    require_good_pixels("alm", alm)
+    return _synthesize(alm, sky, int(spin))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _synthesize(alm: Array, sky: Geometry, spin: int) -> Array:
+    return sky.from_harmonic(alm.astype(complex_dtype(alm.dtype)), spin)
+
+
+def map_to_alm(
+    maps: Values, sky: Geometry, spin: Any = 0, iterations: Any = None
+) -> Complex[Array, "..."]:
+    """Analyse maps into harmonic coefficients.
+
+    Args:
+        maps: Real maps, or for spin 2 complex ones, in RING order.
+        sky: The geometry. On a `Patch` the coefficients are its Fourier modes.
+        spin: 0 or 2.
+        iterations: Jacobi steps on the sphere, as healpy's `iter`. The default, 4,
+            recovers a band-limited map to 1e-4 at lmax = 2 nside; 0 is plain
+            quadrature. Each step costs two more transforms.
+
+    Returns:
+        `(..., nalm)`, or `(..., 2, nalm)` holding E and B.
+    """
+    _check_spin(spin)
+    maps = sky.as_maps("maps", maps, spin=int(spin))
+    require_good_pixels("maps", maps)
+    return _analyse(maps, sky, int(spin), iterations)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _analyse(maps: Array, sky: Geometry, spin: int, iterations: Any) -> Array:
+    return sky.to_harmonic(maps, spin, iterations)
+
+
+def scale_modes(modes: Array, factor: Array) -> Array:
+    """Multiply modes by a real factor per mode, keeping their precision."""
+    return modes * jnp.broadcast_to(factor.astype(real_dtype(modes.dtype)), modes.shape)
+
+
+def filter_maps(
+    maps: Values, geometry: Geometry, transfer: Values, iterations: Any = None
+) -> Inexact[Array, "..."]:
+    """Multiply each harmonic mode of some maps by a real number.
+
+    Args:
+        maps: Real maps are scalars; complex ones are shear, and filtered as spin 2.
+        geometry: Where they live. A `Patch` is taken as periodic.
+        transfer: One factor for each of `geometry.ell`.
+        iterations: As in `map_to_alm`.
+    """
+    maps, transfer = geometry.as_maps("maps", maps), as_floating("transfer", transfer)
+    expected = jax.eval_shape(lambda g: g.ell, geometry).shape
+    if transfer.shape != expected or transfer.dtype.kind == "c":
+        raise ValueError(
+            f"transfer is {transfer.dtype} of shape {transfer.shape}, but must be real "
+            f"with the shape of geometry.ell, {expected}"
+        )
+    require_good_pixels("maps", maps)
+    require_good_pixels("transfer", transfer)
+    return _filter(maps, geometry, transfer, iterations)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _filter(maps: Array, geometry: Geometry, transfer: Array, iterations: Any) -> Array:
+    spin = 2 if jnp.iscomplexobj(maps) else 0
+    modes = geometry.to_harmonic(maps, spin, iterations)
+    return geometry.from_harmonic(scale_modes(modes, transfer), spin)
