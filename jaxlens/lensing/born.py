@@ -1,0 +1,126 @@
+"""Convergence in the Born approximation: one matrix from shells to sources."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxlens._arrays import Values, as_floating, is_traced, nan_unless, require, require_good_pixels
+from jaxlens.cosmology.background import (
+    as_edges,
+    distance,
+    gauss_legendre,
+    lensing_kernel,
+    line_of_sight,
+)
+from jaxlens.cosmology.parameters import Cosmology, check_cosmology, common_precision
+from jaxlens.cosmology.redshift import RedshiftDistribution, as_sources
+
+_KERNEL_NODES = 6
+
+#: The share of a bin that may lie beyond the last shell.
+_MISSING_SHARE = 0.01
+
+
+def lensing_weights(
+    cosmo: Cosmology,
+    z_edges: Values,
+    sources: RedshiftDistribution | Values,
+    *,
+    allow_missing_matter: bool = False,
+) -> Float[Array, "sources shells"]:
+    """The convergence of each source per unit overdensity of each shell.
+
+    The kernel 1.5 Omega_m (H0/c)^2 (1 + z) chi (1 - chi / chi_s) is integrated
+    across each shell, up to the source if that lies inside.
+
+    Args:
+        cosmo: The cosmology.
+        z_edges: The edges of the shells, near to far. Shells of zero width, which
+            pad a short lightcone, have zero weight.
+        sources: The redshifts of source planes, or a `RedshiftDistribution`.
+        allow_missing_matter: Accept a plane, or over 1% of a bin, beyond the last
+            shell. Those sources are then lensed by the given shells alone.
+
+    Example:
+        >>> weights = lensing_weights(Cosmology(Omega_m=1.0), [0.0, 0.5, 1.0], [1.0])
+        >>> round(float(weights.sum()), 5)
+        0.11987
+    """
+    z_edges, valid = as_edges("z_edges", z_edges)
+    z, weights, valid_sources = as_sources(sources)
+    valid &= valid_sources & check_cosmology(cosmo)
+    if not allow_missing_matter:
+        # The margin forgives rounding in a source placed on the last edge.
+        beyond = (weights * (z > z_edges[-1] * (1 + 1e-6))[None]).sum(-1)
+        message = ""
+        if not is_traced(beyond):
+            message = (
+                f"{beyond.max():.1%} of sources[{beyond.argmax()}] lies beyond the last shell, "
+                f"z = {z_edges[-1]:g}: truncate the n(z), or pass allow_missing_matter=True"
+            )
+        valid &= require(beyond <= _MISSING_SHARE, message)
+    return _lensing_weights(cosmo, z_edges, z, weights, valid)
+
+
+def born_convergence(
+    cosmo: Cosmology,
+    delta: Values,
+    z_edges: Values,
+    sources: RedshiftDistribution | Values,
+    *,
+    allow_missing_matter: bool = False,
+) -> Float[Array, "sources *pixels"]:
+    """Sum shells along unperturbed rays, with `lensing_weights`.
+
+    Args:
+        cosmo: The cosmology.
+        delta: The overdensity, `(shell, *pixels)`, near to far, in any
+            pixelisation. Batch axes go after the first.
+        z_edges: The edges of the shells: one more than there are shells.
+        sources: The redshifts of source planes, or a `RedshiftDistribution`.
+        allow_missing_matter: As for `lensing_weights`.
+
+    Returns:
+        The convergence, `(source, *pixels)`, in the precision of `delta`.
+    """
+    weights = lensing_weights(cosmo, z_edges, sources, allow_missing_matter=allow_missing_matter)
+    shells = as_floating("delta", delta)
+    if shells.dtype.kind == "c":
+        raise ValueError(f"delta must be real, but is {shells.dtype}")
+    if shells.shape[:1] != weights.shape[1:]:
+        raise ValueError(
+            f"delta has shape {shells.shape}, but z_edges bounds {weights.shape[1]} shells, "
+            "which must lie along its first axis"
+        )
+    require_good_pixels("delta", shells)
+    return _weighted_sum(weights, shells)
+
+
+@jax.jit
+def _weighted_sum(weights: Array, delta: Array) -> Array:
+    return jnp.tensordot(weights.astype(delta.dtype), delta, 1, precision="highest")
+
+
+@jax.jit
+def _lensing_weights(
+    cosmo: Cosmology, z_edges: Array, z_source: Array, weights: Array, valid: Any
+) -> Array:
+    cosmo, z_edges, z_source, weights = common_precision(cosmo, z_edges, z_source, weights)
+    near, far = z_edges[:-1], z_edges[1:]
+    # Integrate over every whole shell, and over each source's part of the shell that holds it.
+    holder = jnp.searchsorted(z_edges[1:], z_source, side="right", method="compare_all")
+    starts, ends = jnp.append(near, z_edges[holder]), jnp.append(far, z_source)
+    z, chi, dchi = line_of_sight(cosmo, starts, ends, gauss_legendre(_KERNEL_NODES))
+    chi_end = distance(cosmo, ends)
+    kernel = lensing_kernel(cosmo, z, chi) * dchi
+    total = kernel.sum(-1)[None, : near.size]
+    lever = (kernel * (chi_end[:, None] - chi)).sum(-1)
+
+    chi_far, chi_source = chi_end[None, : near.size], chi_end[near.size :, None]
+    whole = lever[None, : near.size] + total * (chi_source - chi_far)
+    part = jnp.where(z_source[:, None] > near[None], lever[near.size :, None], 0)
+    planes = jnp.where(z_source[:, None] >= far[None], whole, part)
+    planes /= jnp.where(chi_source > 0, chi_source, 1)
+    return nan_unless(valid, jnp.matmul(weights, planes, precision="highest"))
