@@ -1,0 +1,20 @@
+"""Gaussian and lognormal shells: the built-in stand-in for N-body runs."""
+
+from jaxlens.simulate.gaussian import correlated_gaussian_fields, gaussian_fields
+from jaxlens.simulate.shells import (
+    LognormalModel,
+    draw_lognormal,
+    gaussian_shells,
+    lognormal_model,
+    lognormal_shells,
+)
+
+__all__ = [
+    "LognormalModel",
+    "correlated_gaussian_fields",
+    "draw_lognormal",
+    "gaussian_fields",
+    "gaussian_shells",
+    "lognormal_model",
+    "lognormal_shells",
+]
