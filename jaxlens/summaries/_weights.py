@@ -1,0 +1,78 @@
+"""Checks on the masks and weights that summaries take."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxlens._arrays import Values, is_traced, on_host, real_dtype, require, require_good_pixels
+from jaxlens.geometry import Geometry
+
+
+def as_slices(gamma: Values, geometry: Geometry, *, spin: int | None = None) -> Any:
+    """Convert `gamma` to maps `(..., slice, *pixels)`, or say why it is none."""
+    maps = geometry.as_maps("gamma", gamma, spin=spin)
+    if maps.ndim == len(geometry.pixel_shape) or maps.size == 0:
+        raise ValueError(
+            f"gamma has shape {maps.shape}, but needs an axis of one or more redshift "
+            "slices before its pixels: use gamma[None] for a single map"
+        )
+    return maps
+
+
+def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether `shape` broadcasts to `target` without enlarging it."""
+    return len(shape) <= len(target) and all(
+        n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False)
+    )
+
+
+def as_weights(name: str, weights: Values, geometry: Geometry) -> Any:
+    """Convert to real maps; concrete ones must be finite and non-negative."""
+    maps = geometry.as_maps(name, weights, spin=0)
+    if not is_traced(maps):
+        require(_is_weight(on_host(maps)), f"{name} must be finite and non-negative")
+    return maps
+
+
+def as_slice_mask(mask: Values | None, gamma: Any, geometry: Geometry) -> Any:
+    """Give a mask shared by the slices of `gamma` its rank, and check the unmasked pixels."""
+    if mask is None:
+        require_good_pixels("gamma", gamma)
+        return None
+    maps = as_weights("mask", mask, geometry)
+    axis = -len(geometry.pixel_shape) - 1
+    target = gamma.shape[:axis] + geometry.pixel_shape
+    if not fits(maps.shape, target):
+        raise ValueError(
+            f"mask has shape {maps.shape}, but must broadcast to {target}: "
+            f"the shape of gamma, {gamma.shape}, without its slice axis"
+        )
+    batch = maps.shape[: axis + 1]
+    maps = maps.reshape((1,) * (len(target) - maps.ndim) + batch + (1, *geometry.pixel_shape))
+    require_good_where(gamma, maps)
+    return maps
+
+
+def require_good_where(gamma: Any, weights: Any) -> None:
+    """Raise if a concrete `gamma` holds a bad pixel that has weight."""
+    if not is_traced(gamma, weights):
+        with jax.ensure_compile_time_eval():
+            require_good_pixels("gamma", apply_mask(gamma, weights))
+
+
+@jax.jit
+def apply_mask(maps: Array, mask: Array) -> Array:
+    """Zero the pixels where `mask` is zero, whatever they hold; a bad mask gives NaN."""
+    return jnp.where(mask != 0, maps, 0) * jnp.sign(nan_if_bad(mask)).astype(real_dtype(maps.dtype))
+
+
+def nan_if_bad(weights: Array) -> Array:
+    """Replace negative and infinite weights with NaN."""
+    return jnp.where(_is_weight(weights), weights, jnp.nan)
+
+
+def _is_weight(weights: Any) -> Any:
+    return (weights >= 0) & (weights < np.inf)

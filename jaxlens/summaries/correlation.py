@@ -1,0 +1,175 @@
+"""Tomographic shear correlation functions."""
+
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxlens._arrays import Values, as_floating, is_traced
+from jaxlens.geometry import Geometry, Patch
+from jaxlens.summaries._pair_sums import PatchPairSums
+from jaxlens.summaries._weights import as_slices, as_weights, fits, nan_if_bad, require_good_where
+
+
+class CorrelationPlan(eqx.Module):
+    """The angular bins of `shear_correlation`, tabulated for one geometry.
+
+    A plan does not depend on the mask or on the number of redshift bins. Build it
+    with float64 enabled to use it on float64 maps.
+
+    Args:
+        geometry: A `Patch`. The sphere is not supported yet.
+        edges_arcmin: Increasing edges of the bins [lo, hi). A separation within one
+            part in a million of an edge counts as on it, so rounding in the edges
+            moves no pair. A pixel is never paired with itself.
+
+    Example:
+        >>> plan = CorrelationPlan(Patch((64, 64), 6.0), np.geomspace(6, 120, 6))
+        >>> shear_correlation(np.ones((8, 64, 64), complex), plan).vector.shape
+        (360,)
+    """
+
+    geometry: Geometry
+    edges_arcmin: Float[Array, " edges"]
+    sums: PatchPairSums
+
+    def __init__(self, geometry: Geometry, edges_arcmin: Values) -> None:
+        if not isinstance(geometry, Patch):
+            raise NotImplementedError(
+                f"geometry is a {type(geometry).__name__}, but correlation functions "
+                "are measured on a Patch only: cut patches from the sphere first"
+            )
+        if is_traced(edges_arcmin):
+            raise ValueError("edges_arcmin is traced: build the plan outside jit and pass it in")
+        edges = np.asarray(as_floating("edges_arcmin", edges_arcmin))
+        if edges.ndim != 1 or edges.size < 2 or edges.dtype.kind == "c":
+            raise ValueError(f"edges_arcmin must list two or more real angles, not {edges}")
+        if not (np.all(np.isfinite(edges)) and edges[0] >= 0 and np.all(np.diff(edges) > 0)):
+            raise ValueError(f"edges_arcmin must be finite, non-negative and increasing: {edges}")
+        self.geometry = geometry
+        self.edges_arcmin = jnp.asarray(edges)
+        self.sums = PatchPairSums(geometry, edges.astype(float))
+
+
+class ShearCorrelation(eqx.Module):
+    """Correlation functions, each `(..., pair, angle)`.
+
+    Pairs of redshift bins are ordered as `numpy.triu_indices`. Every field is zero
+    in an angular bin that holds no pair.
+
+    Attributes:
+        xi_plus: <tt> + <xx>.
+        xi_minus: <tt> - <xx>.
+        weight: The sum of w w' over pairs of pixels. As in TreeCorr, an
+            auto-correlation counts each pair once, and a cross-correlation counts
+            it twice, once for each way of giving the pixels to the two bins.
+        separation_arcmin: The weighted mean separation of the pairs.
+    """
+
+    xi_plus: Array
+    xi_minus: Array
+    weight: Array
+    separation_arcmin: Array
+
+    @property
+    def vector(self) -> Float[Array, "..."]:
+        """All of xi+, pair by pair, and then all of xi-: `(..., 2 * pair * angle)`."""
+        both = jnp.concatenate([self.xi_plus, self.xi_minus], axis=-2)
+        return both.reshape(*both.shape[:-2], math.prod(both.shape[-2:]))
+
+    def pool(self, axis: int = -1) -> "ShearCorrelation":
+        """Combine separate fields by adding their pair sums.
+
+        Args:
+            axis: The batch axis that lists the fields. Negative values count
+                from the last batch axis.
+        """
+        batch_axes = self.weight.ndim - 2
+        if not -batch_axes <= axis < batch_axes:
+            raise ValueError(f"axis is {axis}, but the result has {batch_axes} batch axes")
+        return _pool(self, axis % batch_axes)
+
+
+def shear_correlation(
+    gamma: Values, plan: CorrelationPlan, weights: Values | None = None
+) -> ShearCorrelation:
+    """Measure xi+ and xi- for every pair of redshift bins.
+
+    These are eqs. 2 and 3 of *The Shear-to-Cosmology Paradigm I*, arXiv:2511.22851:
+    weighted means over all pairs of pixel centres, with no approximation and no
+    wrapping round the patch's edges.
+
+    The sums are taken in Fourier space, so rounding errors scale with the whole
+    map's weight. An angular bin with less than about a millionth of that weight
+    in float32 (2e-15 in float64) cannot be told from an empty one and is reported
+    as empty. Use float64 if a few pixels outweigh the rest by 1,000 or more.
+
+    Args:
+        gamma: Complex shear, `(..., bin, ny, nx)`. Pixels of zero weight may hold
+            anything.
+        plan: The geometry and angular bins.
+        weights: Non-negative pixel weights, or a mask, that broadcast to `gamma`:
+            `(ny, nx)` for all, `(bin, ny, nx)` for each bin, `(..., 1, ny, nx)`
+            for each batch entry. Weights shared by the bins are faster.
+
+    Returns:
+        The correlation functions, pair weights and mean separations. Their `pool`
+        method combines blocks, and `vector` lists them as the paper does.
+    """
+    maps = as_slices(gamma, plan.geometry, spin=2)
+    if maps.dtype.itemsize > 2 * plan.sums.dtype.itemsize:
+        raise ValueError("gamma is complex128, but plan was built without float64 enabled")
+    weights = _as_pair_weights(weights, maps, plan.geometry)
+    require_good_where(maps, weights)
+    return _shear_correlation(maps, weights, plan.sums)
+
+
+def _as_pair_weights(weights: Values | None, gamma: Any, geometry: Geometry) -> Any:
+    """Weights with the rank of `gamma`."""
+    if weights is None:
+        return np.ones((1,) * (gamma.ndim - 2) + geometry.pixel_shape, np.float32)
+    maps = as_weights("weights", weights, geometry)
+    if not fits(maps.shape, gamma.shape):
+        raise ValueError(
+            f"weights has shape {maps.shape}, which does not broadcast to gamma's {gamma.shape}; "
+            "one map per batch entry needs a bin axis, as in weights[..., None, :, :]"
+        )
+    if math.prod(maps.shape[:-2]) > 1 and fits(maps.shape[:-2], gamma.shape[:-3]):
+        raise ValueError(
+            f"weights has shape {maps.shape}, which could be one map per bin or one per batch "
+            f"entry of gamma, {gamma.shape}: give it as many axes as gamma"
+        )
+    return maps.reshape((1,) * (gamma.ndim - maps.ndim) + maps.shape)
+
+
+@jax.jit
+def _shear_correlation(gamma: Array, weights: Array, sums: PatchPairSums) -> ShearCorrelation:
+    weights = nan_if_bad(weights).astype(gamma.real.dtype)
+    plus, minus = sums.of_shear(jnp.where(weights != 0, gamma, 0), weights)
+    weight, separation = (jnp.broadcast_to(x, plus.shape) for x in sums.of_weights(weights))
+    first, second = np.triu_indices(gamma.shape[-3])
+    repeats = np.where(first == second, 2, 1).astype(weights.dtype)[:, None]
+    plus, minus, separation = (_ratio(x, weight) for x in (plus, minus, separation))
+    return ShearCorrelation(
+        plus, minus, weight / jnp.broadcast_to(repeats, weight.shape), separation
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pool(fields: ShearCorrelation, axis: int) -> ShearCorrelation:
+    weight = fields.weight.sum(axis)
+    plus, minus, separation = (
+        _ratio((x * fields.weight).sum(axis), weight)
+        for x in (fields.xi_plus, fields.xi_minus, fields.separation_arcmin)
+    )
+    return ShearCorrelation(plus, minus, weight, separation)
+
+
+def _ratio(total: Array, weight: Array) -> Array:
+    empty = weight == 0
+    return jnp.where(empty, 0, total / jnp.where(empty, 1, weight))

@@ -1,0 +1,60 @@
+"""Random deviates that cost little on a CPU.
+
+Shape noise needs billions of deviates. On a CPU, JAX runs its Threefry hash as a
+loop over whole arrays, and sines one at a time. Here the same hash (Salmon et al.,
+*Parallel Random Numbers: As Easy as 1, 2, 3*, 2011) and a Box-Muller transform are
+plain arithmetic, which compiles into one vectorised pass with its consumer.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def threefry(words: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    """Hash the counters `(x, y)` under two key words, by Threefry-2x32 with 20 rounds."""
+    schedule = (words[0], words[1], words[0] ^ words[1] ^ _PARITY)
+    x, y = x + schedule[0], y + schedule[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            x = x + y
+            y = ((y << bits) | (y >> (32 - bits))) ^ x
+        x, y = x + schedule[group % 3], y + (schedule[(group + 1) % 3] + group)
+    return x, y
+
+
+def uniform_pair(key: Array, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
+    """Draw two arrays of independent deviates in (0, 1], in steps of 2^-31.
+
+    An element depends on its flat index and on the last axis's length alone, so
+    lengthening the first axis leaves the earlier entries as they were.
+    """
+    rows = (math.prod(shape[:-1]), shape[-1])
+    counters = (jax.lax.broadcasted_iota(np.uint32, rows, axis).reshape(shape) for axis in (0, 1))
+    hashed = threefry(jax.random.bits(key, (2,), np.uint32), *counters)
+    u, v = (((word >> 1).astype(np.int32).astype(dtype) + 0.5) * 2.0**-31 for word in hashed)
+    return u, v
+
+
+def normal_pair(key: Array, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
+    """Draw two arrays of independent unit normals, which reach out to 6.6."""
+    u, v = uniform_pair(key, shape, dtype)
+    radius = jnp.sqrt(-2 * jnp.log(u))
+    half_angle = np.pi * (v - 0.5)
+    cos, sin = _taylor(half_angle**2, 0), half_angle * _taylor(half_angle**2, 1)
+    return radius * (cos - sin) * (cos + sin), 2 * radius * sin * cos
+
+
+def _taylor(square: Array, parity: int) -> Array:
+    """cos(x) for parity 0, or sin(x) / x for parity 1, to 1e-8 for x within pi / 2."""
+    total = jnp.ones_like(square)
+    for n in range(12 + parity, 1, -2):
+        total = 1 - square * total * (1 / (n * (n - 1)))
+    return total
