@@ -1,0 +1,118 @@
+"""Lagrange interpolation of HEALPix maps, along the rings and then across them."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact, Int, UInt32
+
+from jaxlens._arrays import real_dtype
+from jaxlens.geometry.rings import colatitude
+
+#: Longitudes are integers in units of one turn / 2^32. They wrap by themselves, and
+#: fix the position within a pixel far better than float32 would.
+_TURN = 2.0**32
+
+
+def fixed_longitude(phi: np.ndarray) -> np.ndarray:
+    """Radians as the integers that `RingStencil.interpolate` takes."""
+    return (np.rint(phi / (2 * np.pi) % 1 * _TURN) % _TURN).astype(np.uint32)
+
+
+class RingStencil(eqx.Module):
+    """The rings that a meridian crosses, continued over both poles.
+
+    A stencil has `order` pixels on each of about `order / 2` rings, since rings
+    lie about twice as close together as the pixels on them.
+    """
+
+    first_pixel: Int[Array, " rings"]
+    length: Int[Array, " rings"]
+    #: The longitude of the first pixel, in pixels; half a turn more beyond a pole.
+    origin: Float[Array, " rings"]
+    cos_theta: Float[Array, " rings"]
+    nside: int = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+
+    def __init__(self, nside: int, order: int) -> None:
+        self.nside, self.order = nside, order
+        first_pixel, length, origin, theta = self._rings()
+        self.first_pixel = jnp.asarray(first_pixel, jnp.int32)
+        self.length = jnp.asarray(length, jnp.int32)
+        self.origin = jnp.asarray(origin)
+        self.cos_theta = jnp.asarray(np.cos(theta))
+
+    @property
+    def width(self) -> int:
+        """The number of rings in a stencil."""
+        return max(2 * math.ceil(self.order / 4), min(self.order, 4))
+
+    def _rings(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        nside, count = self.nside, 4 * self.nside - 1
+        from_pole = 2 * nside - abs(np.arange(count) + 1 - 2 * nside)
+        length = 4 * np.minimum(from_pole, nside)
+        shifted = (from_pole <= nside) | ((from_pole - nside) % 2 == 0)
+        poles_crossed, ring = np.divmod(np.arange(-self.width, count + self.width), count)
+        far_side = poles_crossed % 2
+        polar = colatitude(nside, from_pole[ring])
+        theta = np.pi * poles_crossed + np.where(ring < 2 * nside, polar, np.pi - polar)
+        ring = np.where(far_side, count - 1 - ring, ring)
+        origin = (shifted[ring] + far_side * length[ring]) / 2
+        return (np.cumsum(length) - length)[ring], length[ring], origin, theta
+
+    def across_rings(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first ring and the `(width, *theta.shape)` weights of concrete colatitudes."""
+        nodes = self._rings()[3]
+        first = np.searchsorted(nodes, theta) - self.width // 2
+        weights = np.ones((self.width, *theta.shape))
+        for i, j in zip(*np.nonzero(1 - np.eye(self.width)), strict=True):
+            weights[i] *= (theta - nodes[first + j]) / (nodes[first + i] - nodes[first + j])
+        return first.astype(np.int32), weights
+
+    def interpolate(
+        self,
+        maps: Inexact[Array, "npix maps"],
+        first_ring: Int[Array, " points"],
+        ring_weights: Float[Array, "width points"],
+        longitude: UInt32[Array, " points"],
+    ) -> Inexact[Array, "points maps"]:
+        """Evaluate real maps as scalars, and complex ones as shear in the (theta, phi) basis."""
+
+        def add_ring(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+            pixels, weights = self._along_ring(first_ring + tap[0], longitude, maps.dtype)
+            weights *= tap[1].astype(real_dtype(maps.dtype))[None]
+            # Written out, the taps fuse into one pass: three times faster than a reduction.
+            for pixel, weight in zip(pixels, weights, strict=True):
+                values = maps.at[pixel].get(mode="promise_in_bounds", wrap_negative_indices=False)
+                total += weight[:, None] * values
+            return total, None
+
+        total = jnp.zeros((len(longitude), maps.shape[1]), maps.dtype)
+        return jax.lax.scan(add_ring, total, (jnp.arange(self.width), ring_weights))[0]
+
+    def _along_ring(self, ring: Array, longitude: Array, dtype: np.dtype) -> tuple[Array, Array]:
+        """The `(order, points)` pixels and weights, on one ring for each point."""
+        real = real_dtype(dtype)
+        length = self.length[ring]
+        # The wrapped product is exactly the fractional part of the position in pixels.
+        fraction = (longitude * length.astype(jnp.uint32)).astype(real) / _TURN
+        whole = jnp.rint(longitude.astype(real) / _TURN * length.astype(real) - fraction)
+        carry, fraction = jnp.divmod(fraction - self.origin[ring].astype(real) % 1, 1.0)
+        whole += carry - jnp.floor(self.origin[ring]).astype(real)
+
+        steps = np.arange(self.order, dtype=np.int32) - (self.order // 2 - 1)
+        pixels = (whole.astype(jnp.int32)[None] + steps[:, None]) % length[None]
+        distance = steps[:, None].astype(real) - fraction[None]
+        others = np.nonzero(1 - np.eye(self.order))[1].reshape(self.order, -1)
+        norm = (steps[others] - steps[:, None]).astype(float).prod(1, keepdims=True)
+        weights = (steps[others, None].astype(real) - fraction[None, None]).prod(1)
+        weights /= norm.astype(real)
+        if dtype.kind == "c":
+            # Carried along a ring, a vector turns by cos(theta) per unit of longitude
+            # against the local basis; along a meridian it does not turn.
+            rate = 4 * np.pi * self.cos_theta[ring].astype(real) / length.astype(real)
+            angle = rate[None] * distance
+            weights = jax.lax.complex(weights * jnp.cos(angle), weights * jnp.sin(angle))
+        return self.first_pixel[ring][None] + pixels, weights
