@@ -1,0 +1,143 @@
+"""C2ST and time of `fit_npe` and of sbi's spline flow, on three sbibm tasks.
+
+The tasks are those of "Benchmarking Simulation-Based Inference", arXiv:2101.04653.
+JAXLENS_TEST_DATA names the folder that holds `sbibm/`. sbi takes minutes for each
+task, so `--cache DIR` keeps its samples between runs.
+"""
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import optional
+
+SIMULATIONS = 10_000
+OBSERVATIONS = (1, 2)
+
+
+def gaussian_linear(rng, n):
+    theta = rng.normal(0, 0.1**0.5, (n, 10))
+    return theta, rng.normal(theta, 0.1**0.5)
+
+
+def slcp(rng, n):
+    theta = rng.uniform(-3, 3, (n, 5))
+    mean_a, mean_b, root_a, root_b, slope = theta.T[:, :, None]
+    u, v = rng.normal(size=(2, n, 4))
+    a = mean_a + root_a**2 * u
+    b = mean_b + root_b**2 * (np.tanh(slope) * u + v / np.cosh(slope))
+    return theta, np.stack([a, b], axis=-1).reshape(n, 8)
+
+
+def two_moons(rng, n):
+    theta = rng.uniform(-1, 1, (n, 2))
+    arc = rng.normal(0.1, 0.01, n) * np.exp(1j * rng.uniform(-np.pi / 2, np.pi / 2, n))
+    shift = (-abs(theta[:, 0] + theta[:, 1]) + 1j * (theta[:, 1] - theta[:, 0])) / 2**0.5
+    x = 0.25 + arc + shift
+    return theta, np.stack([x.real, x.imag], axis=-1)
+
+
+# The simulator, and the name and arguments of the prior of each parameter.
+TASKS = {
+    "two_moons": (two_moons, "Uniform", (-1.0, 1.0)),
+    "gaussian_linear": (gaussian_linear, "Normal", (0.0, 0.1**0.5)),
+    "slcp": (slcp, "Uniform", (-3.0, 3.0)),
+}
+
+
+def read(task, name):
+    """One table for each observation."""
+    folder = Path(os.environ["JAXLENS_TEST_DATA"]) / "sbibm" / task
+    files = [folder / f"num_observation_{number}" / name for number in OBSERVATIONS]
+    return np.stack([np.loadtxt(file, delimiter=",", skiprows=1) for file in files])
+
+
+def simulate(task):
+    return [a.astype(np.float32) for a in TASKS[task][0](np.random.default_rng(0), SIMULATIONS)]
+
+
+def run_jaxlens(task):
+    import jax
+    import numpyro.distributions as dist
+
+    from jaxlens.inference import fit_npe
+
+    theta, x = simulate(task)
+    _, family, arguments = TASKS[task]
+    prior = getattr(dist, family)(*(np.full(theta.shape[1], a) for a in arguments))
+    start = time.perf_counter(), time.process_time()
+    posterior = fit_npe(jax.random.key(0), theta, x, prior)
+    seconds = time.perf_counter() - start[0], time.process_time() - start[1]
+    samples = posterior.sample(jax.random.key(1), read(task, "observation.csv"), 10_000)
+    return {"samples": np.asarray(samples), "seconds": seconds}
+
+
+def run_sbi(task):
+    import torch
+    from sbi.inference import NPE
+    from sbi.neural_nets import posterior_nn
+
+    torch.manual_seed(0)
+    theta, x = (torch.from_numpy(a) for a in simulate(task))
+    _, family, arguments = TASKS[task]
+    marginals = getattr(torch.distributions, family)(
+        *(torch.full((theta.shape[1],), a) for a in arguments), validate_args=False
+    )
+    prior = torch.distributions.Independent(marginals, 1)
+    start = time.perf_counter(), time.process_time()
+    trainer = NPE(prior, posterior_nn("nsf"), show_progress_bars=False)
+    trainer.append_simulations(theta, x).train()
+    seconds = time.perf_counter() - start[0], time.process_time() - start[1]
+    posterior = trainer.build_posterior()
+    samples = [
+        posterior.sample((10_000,), torch.tensor(row).float(), show_progress_bars=False)
+        for row in read(task, "observation.csv")
+    ]
+    return {"samples": np.stack(samples), "seconds": seconds}
+
+
+def cached_sbi(task, cache):
+    if cache is None:
+        return run_sbi(task)
+    file = cache / f"sbi_{task}.npz"
+    if not file.exists():
+        np.savez(file, **run_sbi(task))
+    return np.load(file)
+
+
+def c2st(reference, samples):
+    """The paper's test: five-fold accuracy of two ReLU layers of 10 units per dimension."""
+    from sklearn.model_selection import KFold, cross_val_score
+    from sklearn.neural_network import MLPClassifier
+
+    points = (np.concatenate([reference, samples]) - reference.mean(0)) / reference.std(0)
+    labels = np.arange(len(points)) >= len(reference)
+    classifier = MLPClassifier((10 * points.shape[1],) * 2, max_iter=10_000, random_state=1)
+    folds = KFold(5, shuffle=True, random_state=1)
+    return cross_val_score(classifier, points.astype(np.float32), labels, cv=folds).mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--cache", type=Path)
+    options = parser.parse_args()
+    if optional("sklearn") is None:
+        return
+    for task in options.tasks:
+        runs = {"jaxlens": run_jaxlens(task)}
+        if optional("sbi"):
+            runs["sbi nsf"] = cached_sbi(task, options.cache)
+        references = read(task, "reference_posterior_samples.csv.bz2")
+        print(task)
+        for name, run in runs.items():
+            scores = " ".join(f"{s:.3f}" for s in map(c2st, references, run["samples"]))
+            wall, cpu = run["seconds"]
+            print(f"  {name:<10}C2ST {scores}   fit {wall:.1f} s ({cpu:.1f} s of CPU)", flush=True)
+
+
+if __name__ == "__main__":
+    main()

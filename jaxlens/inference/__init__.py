@@ -1,0 +1,24 @@
+"""Posteriors from simulations, and the tests of their calibration."""
+
+from jaxlens.inference.calibration import (
+    Calibration,
+    calibrate,
+    figure_of_merit,
+    gaussian_pit,
+    pit,
+)
+from jaxlens.inference.npe import fit_npe
+from jaxlens.inference.posterior import NeuralPosterior, OutOfRangeWarning
+from jaxlens.inference.prior import Prior
+
+__all__ = [
+    "Calibration",
+    "NeuralPosterior",
+    "OutOfRangeWarning",
+    "Prior",
+    "calibrate",
+    "figure_of_merit",
+    "fit_npe",
+    "gaussian_pit",
+    "pit",
+]

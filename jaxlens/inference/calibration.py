@@ -1,0 +1,195 @@
+"""Is a posterior calibrated, and how tight is it?"""
+
+import math
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxlens._arrays import Values, as_floating, nan_unless, on_host, require
+from jaxlens.inference.design import as_table
+from jaxlens.inference.posterior import OutOfRangeWarning
+
+#: Samples drawn at once by `calibrate`: few enough to stay in cache.
+_SAMPLES_AT_ONCE = 2**13
+
+
+def pit(theta: Values, samples: Values) -> Float[Array, "... parameter"]:
+    """The probability integral transform: the posterior mass below the truth.
+
+    Over held-out simulations it is uniform for a calibrated posterior, U-shaped for an
+    overconfident one and tilted for a biased one. With k of n samples below the truth,
+    it is (k + 1/2) / (n + 1); ties count half.
+
+    Args:
+        theta: The true parameters, (..., parameter).
+        samples: Posterior samples, (..., sample, parameter).
+    """
+    theta, samples = _finite("theta", theta), _finite("samples", samples)
+    if samples.ndim < 2 or samples.shape[:-2] + samples.shape[-1:] != theta.shape:
+        raise ValueError(
+            f"samples must have shape (..., sample, parameter) to match theta {theta.shape}, "
+            f"not {samples.shape}"
+        )
+    return _pit(theta, samples)
+
+
+def gaussian_pit(theta: Values, mean: Values, sigma: Values) -> Float[Array, "..."]:
+    """The `pit` of independent Gaussians, such as a network's head. Arguments broadcast."""
+    sigma = _finite("sigma", sigma)
+    require(on_host(sigma) > 0, "sigma must be positive")
+    return _gaussian_pit(_finite("theta", theta), _finite("mean", mean), sigma)
+
+
+def figure_of_merit(samples: Values) -> Float[Array, "..."]:
+    """1 / sqrt(det covariance) of samples of shape (..., sample, parameter).
+
+    Select the parameters first, as in `samples[..., :2]`. An overconfident posterior
+    scores well here, so quote it beside the results of `calibrate`.
+    """
+    samples = _finite("samples", samples)
+    if samples.ndim < 2 or samples.shape[-2] <= samples.shape[-1]:
+        raise ValueError(
+            "samples must have shape (..., sample, parameter), with more samples than "
+            f"parameters, not {samples.shape}"
+        )
+    return _figure_of_merit(samples)
+
+
+class Calibration(eqx.Module):
+    """A posterior's performance on each held-out simulation, from `calibrate`.
+
+    Attributes:
+        log_prob: The log posterior density at the true parameters, (row,).
+        credibility: The posterior mass of higher density than the truth, (row,).
+        pit: The marginal posterior mass below the truth, (row, parameter).
+        mean: The posterior mean, (row, parameter).
+        covariance: The posterior covariance, (row, parameter, parameter).
+        fom: The figure of merit of all the parameters, (row,). From n samples of two
+            parameters, it is high by about 2 / n.
+        log_posterior: The mean of `log_prob`: the score by which to compare summaries.
+        log_posterior_error: Its standard error.
+        log_prior: The mean log prior density at the true parameters.
+    """
+
+    log_prob: np.ndarray
+    credibility: np.ndarray
+    pit: np.ndarray
+    mean: np.ndarray
+    covariance: np.ndarray
+    fom: np.ndarray
+    log_posterior: float
+    log_posterior_error: float
+    log_prior: float
+
+    def coverage(self, levels: Values) -> np.ndarray | np.floating:
+        """How often the joint highest-density region of each level holds the truth."""
+        return np.mean(_levels(levels)[..., None] >= self.credibility, axis=-1)
+
+    def marginal_coverage(self, levels: Values) -> np.ndarray:
+        """How often each parameter's equal-tailed interval holds it: (*levels, parameter)."""
+        return np.mean(_levels(levels)[..., None, None] >= abs(2 * self.pit - 1), axis=-2)
+
+
+def calibrate(
+    key: Array,
+    posterior: Any,
+    theta: Values,
+    x: Values,
+    n_samples: int = 500,
+    groups: Values | None = None,
+) -> Calibration:
+    """Test a posterior on simulations that neither it nor its compressor has seen.
+
+    The prior itself has perfect coverage, so also check that `log_posterior` exceeds
+    `log_prior`.
+
+    Args:
+        key: Draws the samples.
+        posterior: Has `sample_with_log_prob`, `log_prob` and `prior`, as the result of
+            `fit_npe` does.
+        theta: True parameters drawn from the prior, (row, parameter).
+        x: Their data, (row, feature).
+        n_samples: Samples for each row. Coverage is accurate to 1 / `n_samples`, apart
+            from the scatter of the rows.
+        groups: The simulation behind each row, if rows share them. It enters only the
+            standard error.
+    """
+    theta, x = _finite("theta", as_table("theta", theta)), _finite("x", as_table("x", x))
+    rows, dimensions = theta.shape
+    labels = np.arange(rows) if groups is None else np.asarray(groups)
+    if len(x) != rows or labels.shape != (rows,):
+        raise ValueError(
+            f"theta, x and groups must have equally many rows, not shapes {theta.shape}, "
+            f"{x.shape} and {labels.shape}"
+        )
+    require(n_samples > dimensions, f"n_samples must exceed {dimensions}, not {n_samples}")
+    log_prior = np.asarray(posterior.prior.log_prob(theta), float)
+    require(np.isfinite(log_prior), "theta lies outside the prior")
+    log_prob = np.asarray(posterior.log_prob(theta, x), float)
+
+    size = max(_SAMPLES_AT_ONCE // n_samples, 1)
+    blocks = np.arange(math.ceil(rows / size) * size).reshape(-1, size) % rows
+    results = []
+    with warnings.catch_warnings():
+        # log_prob has already warned once, for all the rows.
+        warnings.simplefilter("ignore", OutOfRangeWarning)
+        for index, block in enumerate(blocks):
+            drawn = posterior.sample_with_log_prob(
+                jax.random.fold_in(key, index), x[block], n_samples
+            )
+            results.append(_summarise(theta[block], log_prob[block], *drawn))
+    per_row = [np.concatenate(parts)[:rows] for parts in zip(*results, strict=True)]
+
+    totals = np.bincount(np.unique(labels, return_inverse=True)[1], log_prob - log_prob.mean())
+    error = math.sqrt(totals.var(ddof=1) * len(totals)) / rows if len(totals) > 1 else math.nan
+    scores = float(log_prob.mean()), error, float(log_prior.mean())
+    return Calibration(log_prob, *per_row, *scores)
+
+
+def _finite(name: str, value: Values) -> Any:
+    array = as_floating(name, value)
+    require(abs(on_host(array)) < np.inf, f"{name} holds NaN or infinite values")
+    return array
+
+
+def _levels(levels: Values) -> np.ndarray:
+    array = np.asarray(levels, float)
+    require((array >= 0) & (array <= 1), f"levels must lie between 0 and 1, not {levels}")
+    return array
+
+
+@jax.jit
+def _pit(theta: Array, samples: Array) -> Array:
+    offsets = theta[..., None, :] - samples
+    rank = 0.5 + jnp.sign(offsets).sum(axis=-2) / (2 * (samples.shape[-2] + 1))
+    return nan_unless(jnp.isfinite(offsets).all(axis=-2), rank)
+
+
+@jax.jit
+def _gaussian_pit(theta: Array, mean: Array, sigma: Array) -> Array:
+    theta, mean, sigma = jnp.broadcast_arrays(theta, mean, sigma)
+    valid = (sigma > 0) & jnp.isfinite(theta + mean + sigma)
+    return nan_unless(valid, jax.lax.erfc((mean - theta) / sigma / math.sqrt(2)) / 2)
+
+
+@jax.jit
+def _figure_of_merit(samples: Array) -> Array:
+    # QR does not square the condition number, as forming the covariance would.
+    centred = samples - samples.mean(axis=-2, keepdims=True)
+    root = jnp.linalg.qr(centred / math.sqrt(samples.shape[-2] - 1), mode="r")
+    return 1 / abs(jnp.diagonal(root, axis1=-2, axis2=-1)).prod(axis=-1)
+
+
+@jax.jit
+def _summarise(theta: Array, log_prob: Array, samples: Array, densities: Array) -> tuple:
+    mean = samples.mean(axis=1)
+    centred = samples - mean[:, None]
+    products = jnp.einsum("rsi,rsj->rij", centred, centred, precision="highest")
+    credibility = 1 - _pit(log_prob[:, None], densities[..., None])[:, 0]
+    covariance = products / (samples.shape[1] - 1)
+    return credibility, _pit(theta, samples), mean, covariance, _figure_of_merit(samples)

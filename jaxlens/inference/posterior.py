@@ -1,0 +1,184 @@
+"""A trained neural posterior: sampling, densities, saving and loading."""
+
+import os
+import warnings
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxlens import storage
+from jaxlens._arrays import Values, as_floating, is_traced, require
+from jaxlens.inference.conditioning import Conditioning
+from jaxlens.inference.prior import Prior, bound, is_outside, log_stretch, unbound
+from jaxlens.networks import Flow, History, Standardiser
+from jaxlens.networks.flows import normal_log_prob
+
+_KIND = "npe_posterior"
+
+#: An observation is unusual beyond this fraction of a feature's range from either end.
+_MARGIN = 0.25
+
+
+class NeuralPosterior(eqx.Module):
+    """p(theta | x) for any observation, as `fit_npe` returns it.
+
+    It is a pytree, so pass it through `jit` as an argument. A concrete observation with
+    NaN raises, and a traced one gives NaN. One far outside the simulations' range warns,
+    since the flow can only extrapolate there.
+
+    Attributes:
+        flow: The trained density.
+        prior: The prior; every sample lies within its edges.
+        conditioning: The scaling and linear summaries of the data.
+        x_range: The least and greatest simulated value of each feature.
+        history: The losses of the training. They are -log q(theta | x), up to a constant.
+    """
+
+    flow: Flow
+    prior: Prior
+    conditioning: Conditioning
+    x_range: np.ndarray | Array
+    history: History
+
+    def sample(self, key: Array, x_observed: Values, n: int) -> Float[Array, "... n parameter"]:
+        """Draw `n` independent samples for each observation of shape (..., feature)."""
+        return self.sample_with_log_prob(key, x_observed, n)[0]
+
+    def sample_with_log_prob(
+        self, key: Array, x_observed: Values, n: int
+    ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
+        """The samples of `sample`, and their log densities at no extra cost."""
+        if n < 1:
+            raise ValueError(f"n must be at least 1, not {n}")
+        return _sample(self._without_history(), key, self._observation(x_observed), n)
+
+    def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
+        """The normalised log density; -inf outside the prior.
+
+        Args:
+            theta: Shape (..., parameter).
+            x_observed: Shape (..., feature). The leading axes of the two broadcast, so
+                the result of `sample` pairs with `x_observed[..., None, :]`.
+        """
+        theta, x = self.prior.as_parameters(theta), self._observation(x_observed)
+        if not is_traced(theta):
+            require(~np.isnan(theta), "theta holds NaN")
+        pairs = zip(theta.shape[-2::-1], x.shape[-2::-1], strict=False)
+        require(
+            all(a == b or 1 in (a, b) for a, b in pairs),
+            f"the leading axes of theta {theta.shape} and x_observed {x.shape} do not broadcast",
+        )
+        return _log_prob(self._without_history(), theta, x)
+
+    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
+        """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
+        arrays = storage.module_arrays(self.flow, "flow/") | {"x_range": self.x_range}
+        for name in ("prior", "conditioning", "history"):
+            for where, leaf in jax.tree.leaves_with_path(getattr(self, name)):
+                arrays["/".join([name, *(step.name for step in where)])] = leaf
+        storage.save(path, _KIND, arrays, {"flow": self.flow.config}, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "NeuralPosterior":
+        """Read a file written by `save`."""
+        arrays, metadata, _ = storage.load(path, _KIND)
+
+        def read(part: Any, prefix: str, **given: Any) -> Any:
+            names = [field.name for field in fields(part) if field.name not in given]
+            return part(**{name: arrays[f"{prefix}/{name}"] for name in names}, **given)
+
+        scaling = read(Standardiser, "conditioning/scaling")
+        return cls(
+            storage.restore_module(
+                lambda: Flow(**metadata["flow"], rngs=nnx.Rngs(0)), arrays, "flow/"
+            ),
+            read(Prior, "prior"),
+            read(Conditioning, "conditioning", scaling=scaling),
+            arrays["x_range"],
+            read(History, "history"),
+        )
+
+    def _without_history(self) -> tuple[Flow, Prior, Conditioning]:
+        """The history's length varies from fit to fit, and would force a new compilation."""
+        return self.flow, self.prior, self.conditioning
+
+    def _observation(self, x_observed: Values) -> Any:
+        x, features = as_floating("x_observed", x_observed), self.x_range.shape[-1]
+        x = x[None] if x.ndim == 0 else x
+        if x.shape[-1] != features or np.iscomplexobj(x):
+            raise ValueError(
+                f"x_observed must be real and of shape (..., {features}), "
+                f"not {x.dtype} of shape {x.shape}"
+            )
+        if is_traced(x):
+            return x
+        rows = np.asarray(x).reshape(-1, features)
+        require(np.isfinite(rows), "x_observed holds NaN or infinite values")
+        if not is_traced(self.x_range):
+            least, most = np.asarray(self.x_range)
+            margin = _MARGIN * (most - least)
+            remote = (rows < least - margin) | (rows > most + margin)
+            if remote.any():
+                warnings.warn(
+                    f"x_observed is far outside the range of the simulations in "
+                    f"{remote.any(axis=1).sum()} of {len(rows)} observations (first in feature "
+                    f"{remote.any(axis=0).argmax()}): the posterior there is an extrapolation",
+                    OutOfRangeWarning,
+                    stacklevel=3,
+                )
+        return x
+
+
+class OutOfRangeWarning(UserWarning):
+    """An observation is unlike every simulation that trained the posterior."""
+
+
+def _condition(conditioning: Conditioning, x: Array) -> tuple[Array, Array]:
+    return conditioning(x + jnp.where(jnp.isfinite(x), 0, jnp.nan))
+
+
+def _log_density(
+    parts: tuple[Flow, Prior, Conditioning], stretched: Array, noise: Array, log_det: Array
+) -> Array:
+    _, prior, conditioning = parts
+    log_volume = jnp.log(jnp.diag(conditioning.root)).sum()
+    flow_density, stretch = jnp.broadcast_arrays(
+        normal_log_prob(noise) + log_det, log_stretch(prior, stretched)
+    )
+    return flow_density + stretch - log_volume
+
+
+@partial(jax.jit, static_argnums=3)
+def _sample(
+    parts: tuple[Flow, Prior, Conditioning], key: Array, x: Array, n: int
+) -> tuple[Array, Array]:
+    flow, prior, conditioning = parts
+    condition, mean = _condition(conditioning, x[..., None, :])
+    noise = jax.random.normal(key, (*x.shape[:-1], n, flow.dimensions), mean.dtype)
+    values, log_det = flow.from_noise(noise, condition)
+    stretched = mean + jnp.matmul(values, conditioning.root.T, precision="highest")
+    return bound(prior, stretched), _log_density(parts, stretched, noise, -log_det)
+
+
+@jax.jit
+def _log_prob(parts: tuple[Flow, Prior, Conditioning], theta: Array, x: Array) -> Array:
+    flow, prior, conditioning = parts
+    condition, mean = _condition(conditioning, x)
+    stretched = unbound(prior, theta)
+    offsets = jnp.subtract(*jnp.broadcast_arrays(stretched, mean))
+    columns = offsets.reshape(-1, flow.dimensions).T
+    root = conditioning.root.astype(columns.dtype)
+    values = jax.lax.linalg.triangular_solve(root, columns, left_side=True, lower=True)
+    noise, log_det = flow.to_noise(values.T.reshape(offsets.shape), condition)
+    density = _log_density(parts, stretched, noise, log_det)
+    excluded = jnp.logical_and(
+        *jnp.broadcast_arrays(is_outside(prior, theta), jnp.isfinite(mean[..., 0]))
+    )
+    return jnp.where(excluded, -jnp.inf, density)
