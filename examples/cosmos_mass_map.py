@@ -58,7 +58,7 @@ def analyse(folder):
 def draw(kappa, footprint, groups):
     half = PATCH.shape[0] * PATCH.pixel_arcmin / 2
     north, east = (np.array(groups) + 0.5) * PATCH.pixel_arcmin - half
-    figure = Figure(figsize=(11, 5), layout="constrained")
+    figure = Figure(figsize=(11, 5.3), layout="constrained")
     axes = figure.subplots(1, 2, sharex=True, sharey=True)
     for axis, mode, title in zip(axes, (kappa.real, kappa.imag), ("E mode", "B mode"), strict=True):
         image = axis.imshow(

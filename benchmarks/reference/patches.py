@@ -41,7 +41,10 @@ def lagrange(offsets):
 
 
 def cut_patches(maps, patch, ra_deg, dec_deg, order=8):
-    """Cut `(map, npix)` into `(map, centre, ny, nx)`, one tap at a time."""
+    """Cut `(map, npix)` into `(map, centre, ny, nx)`, one tap at a time.
+
+    It takes the rings next to a pole as they are, where jaxlens resamples them.
+    """
     nside, width = hp.npix2nside(maps.shape[-1]), max(2 * -(-order // 4), min(order, 4))
     pixel_theta, pixel_phi = hp.pix2ang(nside, np.arange(maps.shape[-1]))
     rings, start, length = np.unique(pixel_theta, return_index=True, return_counts=True)

@@ -97,7 +97,8 @@ def cut_patches(maps: Values, plan: PatchCutter) -> Inexact[Array, "..."]:
     At the default order the rms error is 3e-4 at ell = nside / 2, 5e-3 at nside and
     5e-2 at 1.5 nside, where 0.03%, 0.8% and 7% of the power is lost. Bilinear
     interpolation loses 5%, 19% and 36%. To keep more, raise `order` or, better,
-    synthesise the maps at a higher nside.
+    synthesise the maps at a higher nside. In the dozen pixels round a pole the
+    error is up to 2e-3 at nside / 2 and 4e-2 at nside.
 
     The result is a point sample, not an average over the patch's pixel, so remove
     power beyond `patch.band_limit` first. The weights can be negative: cut masks
@@ -127,8 +128,7 @@ def cut_patches(maps: Values, plan: PatchCutter) -> Inexact[Array, "..."]:
 
 @jax.jit
 def _cut(maps: Array, plan: PatchCutter) -> Array:
-    # With the maps last, each tap reads one run of memory for the whole batch.
-    columns = maps.reshape(math.prod(maps.shape[:-1]), maps.shape[-1]).T
+    columns = plan.stencil.prepare(maps.reshape(math.prod(maps.shape[:-1]), maps.shape[-1]))
 
     @jax.checkpoint  # The weights are cheaper to recompute than to keep for a gradient.
     def cut_one(centre: tuple[Array, Array]) -> Array:

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Inexact, Int, UInt32
+from jaxtyping import Array, Complex, Float, Inexact, Int, UInt32
 
 from jaxlens._arrays import real_dtype
 from jaxlens.geometry.rings import colatitude
@@ -14,11 +14,34 @@ from jaxlens.geometry.rings import colatitude
 #: Longitudes are integers in units of one turn / 2^32. They wrap by themselves, and
 #: fix the position within a pixel far better than float32 would.
 _TURN = 2.0**32
+#: The rings nearest a pole have too few pixels to interpolate along. This many are
+#: resampled to `_POLAR_LENGTH` points each, by a spline through twice as many rings.
+_POLAR_RINGS = 4
+_POLAR_LENGTH = 32
 
 
 def fixed_longitude(phi: np.ndarray) -> np.ndarray:
     """Radians as the integers that `RingStencil.interpolate` takes."""
     return (np.rint(phi / (2 * np.pi) % 1 * _TURN) % _TURN).astype(np.uint32)
+
+
+def _polar_splines(nside: int) -> tuple[np.ndarray, np.ndarray]:
+    """Matrices from the first pixels to the resampled polar rings, for scalars and shear."""
+    from scipy.interpolate import RBFInterpolator
+
+    def plane(lengths: list[int]) -> np.ndarray:
+        radii = nside * np.tan(colatitude(nside, np.arange(len(lengths)) + 1) / 2)
+        rings = zip(radii, lengths, strict=True)
+        return np.concatenate([r * np.exp(2j * np.pi * (np.arange(n) + 0.5) / n) for r, n in rings])
+
+    known = plane([4 * (ring + 1) for ring in range(2 * _POLAR_RINGS)])
+    wanted = plane([_POLAR_LENGTH] * _POLAR_RINGS)
+    spline = RBFInterpolator(
+        np.c_[known.real, known.imag], np.eye(len(known)), kernel="quintic", degree=7
+    )
+    scalar = spline(np.c_[wanted.real, wanted.imag])
+    # Shear is smooth across the pole in the axes of the plane.
+    return scalar, scalar * np.exp(2j * (np.angle(known) - np.angle(wanted)[:, None]))
 
 
 class RingStencil(eqx.Module):
@@ -33,11 +56,16 @@ class RingStencil(eqx.Module):
     #: The longitude of the first pixel, in pixels; half a turn more beyond a pole.
     origin: Float[Array, " rings"]
     cos_theta: Float[Array, " rings"]
+    #: None where the polar rings are used as they are: bilinear stencils and tiny grids.
+    polar: tuple[Float[Array, "new old"], Complex[Array, "new old"]] | None
     nside: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
 
     def __init__(self, nside: int, order: int) -> None:
         self.nside, self.order = nside, order
+        self.polar = None
+        if order > 2 and nside >= 2 * _POLAR_RINGS:
+            self.polar = jax.tree.map(jnp.asarray, _polar_splines(nside))
         first_pixel, length, origin, theta = self._rings()
         self.first_pixel = jnp.asarray(first_pixel, jnp.int32)
         self.length = jnp.asarray(length, jnp.int32)
@@ -53,6 +81,8 @@ class RingStencil(eqx.Module):
         nside, count = self.nside, 4 * self.nside - 1
         from_pole = 2 * nside - abs(np.arange(count) + 1 - 2 * nside)
         length = 4 * np.minimum(from_pole, nside)
+        if self.polar is not None:
+            length[from_pole <= _POLAR_RINGS] = _POLAR_LENGTH
         shifted = (from_pole <= nside) | ((from_pole - nside) % 2 == 0)
         poles_crossed, ring = np.divmod(np.arange(-self.width, count + self.width), count)
         far_side = poles_crossed % 2
@@ -71,14 +101,28 @@ class RingStencil(eqx.Module):
             weights[i] *= (theta - nodes[first + j]) / (nodes[first + i] - nodes[first + j])
         return first.astype(np.int32), weights
 
+    def prepare(self, maps: Inexact[Array, "maps npix"]) -> Inexact[Array, "samples maps"]:
+        """Resample the polar rings, and put the maps last so that a tap reads adjacent memory."""
+        columns = maps.T
+        if self.polar is None:
+            return columns
+        spline = self.polar[maps.dtype.kind == "c"].astype(maps.dtype)
+        known, replaced = spline.shape[1], 2 * _POLAR_RINGS * (_POLAR_RINGS + 1)
+        # Read backwards, the southern cap is the northern one turned over.
+        north, south = (
+            jnp.matmul(spline, cap.T, precision="highest")
+            for cap in (maps[:, :known], maps[:, -known:][:, ::-1])
+        )
+        return jnp.concatenate([north, columns[replaced:-replaced], south[::-1]])
+
     def interpolate(
         self,
-        maps: Inexact[Array, "npix maps"],
+        maps: Inexact[Array, "samples maps"],
         first_ring: Int[Array, " points"],
         ring_weights: Float[Array, "width points"],
         longitude: UInt32[Array, " points"],
     ) -> Inexact[Array, "points maps"]:
-        """Evaluate real maps as scalars, and complex ones as shear in the (theta, phi) basis."""
+        """Evaluate the result of `prepare`; complex maps are shear in the (theta, phi) basis."""
 
         def add_ring(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
             pixels, weights = self._along_ring(first_ring + tap[0], longitude, maps.dtype)

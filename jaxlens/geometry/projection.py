@@ -28,7 +28,8 @@ def sky_positions(
     """
     names = f"{prefix}ra_deg and {prefix}dec_deg"
     require(not is_traced(ra_deg, dec_deg), f"{names} are used on the host and cannot be traced")
-    ra, dec = (np.ma.filled(np.ma.asarray(angle, float), np.nan) for angle in (ra_deg, dec_deg))
+    ra: np.ndarray = np.ma.filled(np.ma.asarray(ra_deg, float), np.nan)
+    dec: np.ndarray = np.ma.filled(np.ma.asarray(dec_deg, float), np.nan)
     require(
         ra.shape == dec.shape or 0 in (ra.ndim, dec.ndim),
         f"{names} must have one shape, not {ra.shape} and {dec.shape}",

@@ -109,7 +109,7 @@ def test_shear_is_tangential_round_a_peak(plan, lenses):
     ring = (abs(offset) > np.radians(2)) & (abs(offset) < np.radians(6))
     tangential = -(own_patches(lenses[1], plan) * np.exp(-2j * np.angle(offset)))[:, ring]
     assert tangential.real.min() > 0.1
-    assert abs(tangential.imag).max() < 2e-3
+    assert abs(tangential.imag).max() < 0.01 * tangential.real.max()
 
 
 @pytest.mark.parametrize("mode", [1, 1j], ids=["E", "B"])
@@ -122,7 +122,8 @@ def test_flat_kaiser_squires_recovers_the_cut_convergence(plan, lenses, mode):
 
 def test_flat_correlations_match_those_on_the_sphere(plan, frames, lenses):
     def correlate(gamma, **positions):
-        gg = treecorr.GGCorrelation(min_sep=0.035, max_sep=0.14, nbins=3, brute=True)
+        # No separation of the grid lies near an edge, where the projection could move it.
+        gg = treecorr.GGCorrelation(min_sep=0.034, max_sep=0.124, nbins=2, brute=True)
         gg.process(treecorr.Catalog(g1=gamma.real, g2=gamma.imag, **positions), num_threads=1)
         return np.array([gg.xip, gg.xim])
 
@@ -140,21 +141,21 @@ def test_flat_correlations_match_those_on_the_sphere(plan, frames, lenses):
 
 def test_transformations():
     rng = np.random.default_rng(1)
-    gamma = jnp.asarray(rng.standard_normal((2, 96), np.float32).view(np.complex64))
-    plans = [PatchCutter(2, SMALL, [ra, 9], [dec, -5], 2) for ra, dec in [(0, 80), (50, 10)]]
+    gamma = jnp.asarray(rng.standard_normal((2, 1536), np.float32).view(np.complex64))
+    plans = [PatchCutter(8, SMALL, [ra, 9], [dec, -5], 4) for ra, dec in [(50, 10), (0, 80)]]
     traced_once = jax.jit(
         chex.assert_max_traces(lambda *a: jax.vmap(cut_patches, (0, None))(*a), n=1)
     )
-    traced_once(gamma, plans[0])
-    expected = reference.cut_patches(np.asarray(gamma), SMALL, [50, 9], [10, -5], 2)
-    np.testing.assert_allclose(traced_once(gamma, plans[1]), expected, atol=1e-5)
+    expected = reference.cut_patches(np.asarray(gamma), SMALL, [50, 9], [10, -5], 4)
+    np.testing.assert_allclose(traced_once(gamma, plans[0]), expected, atol=1e-5)
+    polar = traced_once(gamma, plans[1])
 
     def cut(maps):
         return cut_patches(maps, plans[1])
 
     check_grads(cut, (gamma,), order=1, modes=("fwd", "rev"), eps=0.1)
-    (back,) = jax.linear_transpose(cut, gamma)(jnp.asarray(expected.conj()))
-    np.testing.assert_allclose((back * gamma).sum(), (abs(expected) ** 2).sum(), rtol=1e-5)
+    (back,) = jax.linear_transpose(cut, gamma)(polar.conj())
+    np.testing.assert_allclose((back * gamma).sum(), (abs(polar) ** 2).sum(), rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [">f4", ">f8", ">i4", "uint8"])
