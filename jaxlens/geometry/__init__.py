@@ -1,9 +1,37 @@
 """The sphere and the flat patch, and what is done to maps on either."""
 
 from jaxlens.geometry.base import Geometry
+from jaxlens.geometry.blocks import sky_block_centres
+from jaxlens.geometry.cutting import PatchCutter, cut_patches
 from jaxlens.geometry.harmonic import alm_to_map, filter_maps, map_to_alm
 from jaxlens.geometry.patch import Patch
+from jaxlens.geometry.projection import sky_to_pixel
 from jaxlens.geometry.smoothing import smooth
 from jaxlens.geometry.sphere import Sphere
+from jaxlens.geometry.symmetry import apply_symmetry, random_symmetry
+from jaxlens.geometry.windows import (
+    apply_pixel_window,
+    healpix_window,
+    pixel_window,
+    remove_pixel_window,
+)
 
-__all__ = ["Geometry", "Patch", "Sphere", "alm_to_map", "filter_maps", "map_to_alm", "smooth"]
+__all__ = [
+    "Geometry",
+    "Patch",
+    "PatchCutter",
+    "Sphere",
+    "alm_to_map",
+    "apply_pixel_window",
+    "apply_symmetry",
+    "cut_patches",
+    "filter_maps",
+    "healpix_window",
+    "map_to_alm",
+    "pixel_window",
+    "random_symmetry",
+    "remove_pixel_window",
+    "sky_block_centres",
+    "sky_to_pixel",
+    "smooth",
+]

@@ -46,6 +46,7 @@ def read_shells(
     nside: Any = None,
     *,
     cosmology: Cosmology | None = None,
+    max_nside: int | None = None,
     max_gigabytes: Any = 8,
 ) -> Shells:
     """Read a run in the Gower Street layout, one shell at a time.
@@ -62,6 +63,7 @@ def read_shells(
             (193 onwards) do not store theirs, and need it. The others store all but
             two parameters: Omega_b h^2 is taken to be 0.02237, the centre of Gower
             Street's prior, and `m_nu` to be 0. Neither affects distances or ray tracing.
+        max_nside: Without `nside`, degrade a finer run to the highest divisor up to this.
         max_gigabytes: Refuse to allocate more than this.
 
     Returns:
@@ -79,7 +81,10 @@ def read_shells(
         cosmology = _gower_street.read_cosmology(folder)
 
     native = _shared_nside(files)
-    nside = native if nside is None else nside
+    if nside is None:
+        highest = native if max_nside is None else min(native, max_nside)
+        require(highest >= 1, f"max_nside must be positive, not {max_nside}")
+        nside = next(n for n in range(highest, 0, -1) if native % n == 0)
     require(
         1 <= nside <= native and nside == int(nside) and native % nside == 0,
         f"nside must be a divisor of the run's nside {native}, not {nside}",

@@ -1,5 +1,11 @@
 """From matter to convergence and shear."""
 
+from jaxlens.lensing.born import born_convergence, lensing_weights
 from jaxlens.lensing.kaiser_squires import convergence_from_shear, shear_from_convergence
 
-__all__ = ["convergence_from_shear", "shear_from_convergence"]
+__all__ = [
+    "born_convergence",
+    "convergence_from_shear",
+    "lensing_weights",
+    "shear_from_convergence",
+]

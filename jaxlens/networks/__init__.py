@@ -3,5 +3,16 @@
 from jaxlens.networks.data import Standardiser, split_rows
 from jaxlens.networks.flows import Flow
 from jaxlens.networks.training import History, initialise, train
+from jaxlens.networks.transformer import Prediction, ShearTransformer, transformer_loss
 
-__all__ = ["Flow", "History", "Standardiser", "initialise", "split_rows", "train"]
+__all__ = [
+    "Flow",
+    "History",
+    "Prediction",
+    "ShearTransformer",
+    "Standardiser",
+    "initialise",
+    "split_rows",
+    "train",
+    "transformer_loss",
+]

@@ -1,0 +1,1 @@
+"""Published analyses as short recipes over the library, and the command line."""

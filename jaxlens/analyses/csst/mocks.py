@@ -1,0 +1,140 @@
+"""CSST-like observations, of lognormal skies and of N-body shells, and their summaries."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxlens.analyses.csst.sizes import Size
+from jaxlens.cosmology import Cosmology
+from jaxlens.geometry import (
+    Patch,
+    PatchCutter,
+    Sphere,
+    alm_to_map,
+    cut_patches,
+    healpix_window,
+    map_to_alm,
+    sky_block_centres,
+)
+from jaxlens.io import Shells
+from jaxlens.lensing import born_convergence, shear_from_convergence
+from jaxlens.simulate import draw_lognormal, lognormal_model
+from jaxlens.summaries import (
+    CorrelationPlan,
+    denoise_shear,
+    reduce_redshift,
+    shear_correlation,
+    shear_to_channels,
+)
+from jaxlens.survey import Survey, add_shape_noise, csst_survey, random_crop, random_mask
+
+#: The paper's uniform priors, in the order of `Cosmology`'s arguments.
+PRIOR = {
+    "Omega_m": (0.15, 0.45),
+    "sigma8": (0.5, 1.3),
+    "w0": (-1.25, -0.75),
+    "h": (0.65, 0.75),
+    "Omega_b": (0.04, 0.05),
+    "n_s": (0.93, 1.0),
+}
+#: The paper's test cosmology, with the other parameters at the centres of their priors.
+FIDUCIAL = (0.3062, 0.7615, -1.0, 0.7, 0.045, 0.965)
+
+_BLOCKS = 4
+_CROP_ARCMIN = 384.0
+_DEEPEST_SOURCE = 3.6
+
+
+class Observation(eqx.Module):
+    """The network's input `(2, slice, block, ny, nx)`, and the 360 numbers of xi+-."""
+
+    maps: Any
+    xi: Any
+
+
+class Mocks(eqx.Module):
+    """The forward model of a sample: four masked blocks of 6.4 x 6.4 square degrees.
+
+    Args:
+        size: The resolution, shells and slices.
+        like: N-body shells to imitate. The galaxies and the matter then end where
+            the shells do, and the mocks get their pixel window and a band limit of
+            1.5 nside, or as much of that as `size` resolves.
+    """
+
+    field: Patch
+    crop: Patch
+    survey: Survey
+    z_edges: Array
+    window: Array | None
+    plan: CorrelationPlan
+    band_limit: int | None = eqx.field(static=True)
+
+    def __init__(self, size: Size, like: Shells | None = None) -> None:
+        pixels, depth = size.crop_pixels, _DEEPEST_SOURCE
+        self.band_limit = None
+        if like is not None:
+            depth = min(float(like.z_edges[-1]), depth)
+            # Pixels need be no finer than to resolve twice the band limit.
+            nyquist_per_pixel = 10800 / _CROP_ARCMIN
+            pixels = min(pixels, max(16, 8 * math.ceil(3 * like.nside / nyquist_per_pixel / 8)))
+            self.band_limit = int(min(1.5 * like.nside, 2 / 3 * nyquist_per_pixel * pixels))
+        self.crop = Patch((pixels, pixels), _CROP_ARCMIN / pixels)
+        self.field = Patch((size.field_pixels,) * 2, self.crop.pixel_arcmin)
+        self.survey = csst_survey(subsets=size.subsets, z_max=None if like is None else depth)
+        steps = np.expm1(np.linspace(0, np.log1p(depth), size.shells + 1))
+        self.z_edges = jax.device_put(np.append(steps[:-1], depth))
+        self.window = None
+        if like is not None:
+            ell = self.field.spectrum_ell
+            self.window = healpix_window(like.nside, ell) * (ell <= self.band_limit + 0.5)
+        self.plan = CorrelationPlan(self.crop, np.geomspace(self.crop.pixel_arcmin, 120, 6))
+
+    def shear(self, key: Array, parameters: Array) -> Array:
+        """Noise-free `(block, slice, ny, nx)` for the six parameters of `PRIOR`."""
+        shells_key, crop_key = jax.random.split(key)
+        cosmo = Cosmology(*parameters)
+        model = lognormal_model(cosmo, self.z_edges, self.field, window=self.window)
+        delta = draw_lognormal(shells_key, model, self.field, (_BLOCKS,))
+        # Born is linear, so it can act last, on the shear of each shell's crop.
+        gamma = random_crop(crop_key, shear_from_convergence(delta, self.field), self.crop.shape)
+        parts = jnp.stack([gamma.real, gamma.imag]).transpose(2, 0, 1, 3, 4)
+        parts = born_convergence(cosmo, parts, self.z_edges, self.survey.nz)
+        return jax.lax.complex(parts[:, 0], parts[:, 1]).swapaxes(0, 1)
+
+    def shear_of_shells(self, key: Array, shells: Shells) -> Array:
+        """Noise-free `(group, block, slice, ny, nx)` of the 27 sky groups of N-body shells."""
+        assert self.band_limit is not None
+        kappa = born_convergence(shells.cosmology, shells.delta, shells.z_edges, self.survey.nz)
+        sky = Sphere(shells.nside, self.band_limit, spins=(0,))
+        e_mode = map_to_alm(kappa, sky) * sky.shear_factor[None]
+        # On finer pixels, interpolation keeps 99.9% of the power at the band limit.
+        fine = Sphere(2 * self.band_limit, self.band_limit, spins=(2,))
+        gamma = alm_to_map(jnp.stack([e_mode, 0 * e_mode], axis=1), fine, spin=2)
+        block = Patch([2 * n for n in self.crop.shape], self.crop.pixel_arcmin)
+        blocks = cut_patches(gamma, PatchCutter(fine.nside, block, *sky_block_centres()))
+        return random_crop(key, blocks.transpose(1, 2, 0, 3, 4), self.crop.shape)
+
+    def noisy(self, key: Array, gamma: Array) -> tuple[Array, Array]:
+        """The shear of a sample's galaxies, and its masks."""
+        noise_key, mask_key = jax.random.split(key)
+        mask = random_mask(mask_key, self.crop, (_BLOCKS,))
+        return add_shape_noise(noise_key, gamma, self.survey, self.crop), mask
+
+    def observe(self, key: Array, gamma: Array) -> Observation:
+        """Add noise and masks to a sample, and denoise and correlate it."""
+        noisy, mask = self.noisy(key, gamma)
+        denoised = denoise_shear(noisy, self.crop, mask)
+        eight = reduce_redshift(denoised, self.crop, denoised.shape[1] // 8)
+        xi = shear_correlation(eight, self.plan, mask[:, None]).pool().vector
+        return Observation(shear_to_channels(denoised), xi)
+
+    def draw(self, key: Array, parameters: Array) -> Observation:
+        """Simulate and observe one sample."""
+        sky_key, survey_key = jax.random.split(key)
+        return self.observe(survey_key, self.shear(sky_key, parameters))

@@ -1,0 +1,65 @@
+"""How large the analysis is."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """The sizes of the mocks, of their sets and of the training.
+
+    Attributes:
+        crop_pixels: Pixels along the 6.4 degree side of an observed block.
+        field_pixels: Pixels along the periodic field that a mock block is cropped from.
+        shells: Lognormal shells along the line of sight.
+        subsets: Redshift slices in each of the four photo-z bins.
+        training: Cosmologies that train the Transformer.
+        validation: Those that set its learning rate and choose its weights.
+        flow: Further ones that train the posteriors.
+        test: Further ones that nothing is trained on.
+        epochs: The most passes of the Transformer over its cosmologies.
+        batch: Mocks in each of its steps.
+        keep_maps: Whether its mocks are made once and kept, or anew in every step.
+    """
+
+    crop_pixels: int
+    field_pixels: int
+    shells: int
+    subsets: int
+    training: int
+    validation: int
+    flow: int
+    test: int
+    epochs: int
+    batch: int
+    keep_maps: bool
+
+
+#: "quick" suits two CPU cores. "full" has the paper's shapes, and needs a GPU.
+SIZES = {
+    "quick": Size(
+        crop_pixels=32,
+        field_pixels=48,
+        shells=8,
+        subsets=4,
+        training=6400,
+        validation=512,
+        flow=4096,
+        test=1536,
+        epochs=10,
+        batch=32,
+        keep_maps=True,
+    ),
+    "full": Size(
+        crop_pixels=64,
+        field_pixels=128,
+        shells=24,
+        subsets=8,
+        training=16384,
+        validation=2048,
+        flow=32768,
+        test=4096,
+        epochs=30,
+        batch=64,
+        keep_maps=False,
+    ),
+}
