@@ -56,3 +56,13 @@ def treecorr_correlation(treecorr, gamma, pixel_arcmin, edges_arcmin, weights=No
         gg.process(catalogues[a], None if a == b else catalogues[b])
         rows.append([gg.xip, gg.xim, gg.weight, gg.meanr])
     return np.swapaxes(rows, 0, 1)
+
+
+def denoise_shear(gamma, pixel_arcmin, sigma_arcmin, bins=4, n_components=2, reduction=2):
+    """Smooth, denoise and average one unmasked, periodic block `(slice, ny, nx)`."""
+    ky, kx = (2 * np.pi * np.fft.fftfreq(n, pixel_arcmin) for n in gamma.shape[1:])
+    transfer = np.mean([np.exp(-0.5 * (s * np.hypot.outer(ky, kx)) ** 2) for s in sigma_arcmin], 0)
+    maps = np.fft.ifft2(np.fft.fft2(gamma) * transfer)
+    if n_components is not None:
+        maps = np.concatenate([pca_denoise(part, n_components) for part in np.split(maps, bins)])
+    return maps.reshape(-1, reduction, *gamma.shape[1:]).mean(1)

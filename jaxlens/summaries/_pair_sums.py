@@ -32,10 +32,10 @@ class PatchPairSums(eqx.Module):
 
     waves_y: Float[Array, "2 ky ny"]
     waves_x: Float[Array, "2 kx nx"]
-    count: Float[Array, "ky angle kx"]
-    separation: Float[Array, "ky angle kx"]
-    cos4: Float[Array, "ky angle kx"]
-    sin4: Float[Array, "ky angle kx"]
+    count: Float[Array, "kx angle ky"]
+    separation: Float[Array, "kx angle ky"]
+    cos4: Float[Array, "kx angle ky"]
+    sin4: Float[Array, "kx angle ky"]
 
     def __init__(self, patch: Patch, edges_arcmin: np.ndarray) -> None:
         edges = edges_arcmin / patch.pixel_arcmin * (1 - _EDGE_TOLERANCE)
@@ -56,7 +56,7 @@ class PatchPairSums(eqx.Module):
 
         def kernel(values: np.ndarray | float, parity: int) -> Array:
             table = to_modes[0][parity] @ (inside * values) @ to_modes[1][parity].T
-            return jnp.asarray(table.swapaxes(0, 1))
+            return jnp.asarray(table.transpose(2, 0, 1))
 
         self.waves_y, self.waves_x = (jnp.asarray(table) for table in waves)
         self.count = kernel(1.0, 0)
@@ -75,7 +75,7 @@ class PatchPairSums(eqx.Module):
         power1, power2 = _products(g1, g1), _products(g2, g2)
         odd = _binned(_products(g1, _quadrature(g2)), self.sin4)
         plus = _binned(power1 + power2, self.count)
-        minus = _binned(power1 - power2, self.cos4) + odd + odd.mT
+        minus = _binned(power1 - power2, self.cos4) + odd + odd.swapaxes(-2, -3)
         return _by_pair(plus), _by_pair(minus)
 
     def of_weights(self, weights: Array) -> tuple[Array, Array]:
@@ -89,12 +89,12 @@ class PatchPairSums(eqx.Module):
         return _by_pair(weight), _by_pair(_binned(power, self.separation))
 
     def _transform(self, maps: Array) -> list[Array]:
-        """The cos-cos, cos-sin, sin-cos and sin-sin coefficients, each `(ky, kx, ..., bin)`.
+        """The cos-cos, cos-sin, sin-cos and sin-sin coefficients, each `(kx, ..., bin, ky)`.
 
-        Each product consumes the last axis and adds a first one, so nothing is transposed.
+        In this order, every product runs along last axes, so nothing is transposed.
         """
-        halves = [_contract(waves, maps) for waves in self.waves_x]
-        return [_contract(waves, half) for waves in self.waves_y for half in halves]
+        halves = [_inner(waves, maps) for waves in self.waves_x.astype(maps.dtype)]
+        return [_inner(half, waves) for waves in self.waves_y.astype(maps.dtype) for half in halves]
 
 
 def _cos_and_sin(k: np.ndarray, position: np.ndarray) -> np.ndarray:
@@ -108,23 +108,24 @@ def _quadrature(modes: list[Array]) -> list[Array]:
     return [ss, -sc, -cs, cc]
 
 
+def _inner(first: Array, second: Array) -> Array:
+    return jnp.tensordot(first, second, (-1, -1), precision="highest")
+
+
 def _products(first: list[Array], second: list[Array]) -> Array:
-    """The sum of the terms' outer products over their last axis."""
-    terms = (f[..., :, None] * g[..., None, :] for f, g in zip(first, second, strict=True))
+    """The sum of the terms' outer products over the bins, their last axis but one."""
+    terms = (f[..., :, None, :] * g[..., None, :, :] for f, g in zip(first, second, strict=True))
     return functools.reduce(jnp.add, terms)
 
 
-def _contract(waves: Array, maps: Array) -> Array:
-    return jnp.tensordot(waves.astype(maps.dtype), maps, (-1, -1), precision="highest")
-
-
 def _binned(power: Array, kernel: Array) -> Array:
-    """Sum over modes, row by row: one long sum would round several times worse."""
-    rows = jnp.einsum("yax,yx...->ya...", kernel.astype(power.dtype), power, precision="highest")
-    return rows.sum(0)
+    """Sum `(kx, ..., ky)` into `(..., angle)`, row by row: one long sum rounds far worse."""
+    rows = jnp.einsum("x...y,xay->x...a", power, kernel.astype(power.dtype), precision="highest")
+    # XLA's CPU backend would merge a plain sum with the products, at twice the cost.
+    return jnp.tensordot(jnp.ones(len(rows), rows.dtype), rows, 1, precision="highest")
 
 
 def _by_pair(sums: Array) -> Array:
-    """Turn `(angle, ..., bin, bin)` into `(..., pair, angle)`."""
-    first, second = np.triu_indices(sums.shape[-1])
-    return jnp.moveaxis(sums[..., first, second], 0, -1)
+    """Turn `(..., bin, bin, angle)` into `(..., pair, angle)`."""
+    first, second = np.triu_indices(sums.shape[-2])
+    return sums[..., first, second, :]

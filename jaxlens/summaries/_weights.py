@@ -30,11 +30,12 @@ def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 def as_weights(name: str, weights: Values, geometry: Geometry) -> Any:
-    """Convert to real maps; concrete ones must be finite and non-negative."""
+    """Convert to real maps; negative or infinite values raise, or become NaN if traced."""
     maps = geometry.as_maps(name, weights, spin=0)
-    if not is_traced(maps):
-        require(_is_weight(on_host(maps)), f"{name} must be finite and non-negative")
-    return maps
+    values = on_host(maps)
+    good = (values >= 0) & (values < np.inf)
+    require(good, f"{name} must be finite and non-negative")
+    return jnp.where(good, maps, jnp.nan) if is_traced(maps) else maps
 
 
 def as_slice_mask(mask: Values | None, gamma: Any, geometry: Geometry) -> Any:
@@ -65,14 +66,5 @@ def require_good_where(gamma: Any, weights: Any) -> None:
 
 @jax.jit
 def apply_mask(maps: Array, mask: Array) -> Array:
-    """Zero the pixels where `mask` is zero, whatever they hold; a bad mask gives NaN."""
-    return jnp.where(mask != 0, maps, 0) * jnp.sign(nan_if_bad(mask)).astype(real_dtype(maps.dtype))
-
-
-def nan_if_bad(weights: Array) -> Array:
-    """Replace negative and infinite weights with NaN."""
-    return jnp.where(_is_weight(weights), weights, jnp.nan)
-
-
-def _is_weight(weights: Any) -> Any:
-    return (weights >= 0) & (weights < np.inf)
+    """Zero the pixels where `mask` is zero, whatever they hold; NaN in it gives NaN."""
+    return jnp.where(mask != 0, maps, 0) * jnp.sign(mask).astype(real_dtype(maps.dtype))

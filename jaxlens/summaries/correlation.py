@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxlens._arrays import Values, as_floating, is_traced
 from jaxlens.geometry import Geometry, Patch
 from jaxlens.summaries._pair_sums import PatchPairSums
-from jaxlens.summaries._weights import as_slices, as_weights, fits, nan_if_bad, require_good_where
+from jaxlens.summaries._weights import as_slices, as_weights, fits, require_good_where
 
 
 class CorrelationPlan(eqx.Module):
@@ -149,7 +149,7 @@ def _as_pair_weights(weights: Values | None, gamma: Any, geometry: Geometry) -> 
 
 @jax.jit
 def _shear_correlation(gamma: Array, weights: Array, sums: PatchPairSums) -> ShearCorrelation:
-    weights = nan_if_bad(weights).astype(gamma.real.dtype)
+    weights = weights.astype(gamma.real.dtype)
     plus, minus = sums.of_shear(jnp.where(weights != 0, gamma, 0), weights)
     weight, separation = (jnp.broadcast_to(x, plus.shape) for x in sums.of_weights(weights))
     first, second = np.triu_indices(gamma.shape[-3])

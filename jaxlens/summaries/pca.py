@@ -49,8 +49,8 @@ def pca_denoise(
     Example:
         >>> from jaxlens.geometry import Patch
         >>> slices = np.diag([3.0, 2.0, 1.0]).reshape(3, 1, 3)
-        >>> pca_denoise(slices, Patch((1, 3), 6.0)).sum(axis=(1, 2)).round(3).tolist()
-        [3.0, 2.0, 0.0]
+        >>> [round(float(kept.sum())) for kept in pca_denoise(slices, Patch((1, 3), 6.0))]
+        [3, 2, 0]
     """
     maps = as_slices(gamma, geometry)
     pixel_axes = len(geometry.pixel_shape)
@@ -78,12 +78,12 @@ def _pca_denoise(maps: Array, mask: Array | None, pixel_axes: int, n_components:
 
 def truncate(rows: Array, n_components: int, average: int = 1) -> Array:
     """Project `(..., slice, pixel)` on its leading components; average runs of slices."""
-    is_complex = jnp.iscomplexobj(rows)
-    real = jnp.concatenate([rows.real, rows.imag], axis=-1) if is_complex else rows
-    projector = _projector(_matmul(real, real.mT), n_components)
+    parts = (rows.real, rows.imag) if jnp.iscomplexobj(rows) else (rows,)
+    projector = _projector(sum(_matmul(part, part.mT) for part in parts), n_components)
     *batch, slices, _ = rows.shape
-    kept = _matmul(projector.reshape(*batch, slices // average, average, slices).mean(-2), real)
-    return jax.lax.complex(*jnp.split(kept, 2, axis=-1)) if is_complex else kept
+    averaged = projector.reshape(*batch, slices // average, average, slices).mean(-2)
+    kept = [_matmul(averaged, part) for part in parts]
+    return jax.lax.complex(*kept) if len(kept) == 2 else kept[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -104,16 +104,14 @@ def _random_mask(
     circles: int,
 ) -> Array:
     draws, _ = uniform_pair(key, (*batch_shape, circles, 3, 1, 1), np.float32)
-    y, x, size = jnp.unstack(draws, axis=-3)
     smallest, largest = radii_arcmin / patch.pixel_arcmin
-    radius = smallest + (largest - smallest) * size
+    grids = np.indices((1,) * len(batch_shape) + patch.shape, np.float32, sparse=True)[-2:]
 
-    def squared_offset(centre: Array, axis: int) -> Array:
-        n = patch.shape[axis]
-        shape = centre.shape[:-2] + ((n, 1), (1, n))[axis]
-        offset = abs(
-            jax.lax.broadcasted_iota(centre.dtype, shape, len(shape) - 2 + axis) - n * centre
-        )
-        return jnp.minimum(offset, n - offset) ** 2
+    def punch(mask: Array, circle: Array) -> tuple[Array, None]:
+        *centre, size = jnp.unstack(circle, axis=-3)
+        offsets = (abs(grid - grid.size * at) for grid, at in zip(grids, centre, strict=True))
+        dy, dx = (jnp.minimum(d, n - d) for d, n in zip(offsets, patch.shape, strict=True))
+        return mask & (dy**2 + dx**2 >= (smallest + (largest - smallest) * size) ** 2), None
 
-    return valid & jnp.all(squared_offset(y, 0) + squared_offset(x, 1) >= radius**2, axis=-3)
+    whole = jnp.full(batch_shape + patch.shape, valid)
+    return jax.lax.scan(punch, whole, jnp.moveaxis(draws, -4, 0))[0]

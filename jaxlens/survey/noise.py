@@ -106,8 +106,10 @@ def _add_shape_noise(
     valid = (number < jnp.inf) & (number >= (1 if per_galaxy else 0)) & (sigma >= 0)
     mean = _galaxy_mean if per_galaxy else _gaussian_mean
     e1, e2 = mean(key, g1, g2, sigma, jnp.where(valid, number, 1))
-    factor = jnp.where(valid & (g1**2 + g2**2 < 1), (~empty).astype(g1.dtype), jnp.nan)
-    return jax.lax.complex(e1 * factor, e2 * factor)
+    seen = jax.lax.complex(jnp.where(empty, 0, e1), jnp.where(empty, 0, e2))
+    # XLA never repeats a division, so ending on one stops it from drawing the noise
+    # afresh for each reader of the real or imaginary part.
+    return seen / jnp.where(valid & (g1**2 + g2**2 < 1), 1, jnp.nan).astype(g1.dtype)
 
 
 def _gaussian_mean(
