@@ -60,7 +60,7 @@ def csst_survey(
     planes = np.asarray(as_floating("z", z))
     if planes.ndim != 1 or planes.size == 0 or not np.all(np.diff(planes) > 0):
         raise ValueError(f"z must list increasing source planes, not {planes}")
-    if np.ndim(density_arcmin2) != 0:  # type: ignore[arg-type]
+    if np.ndim(density_arcmin2) != 0:
         raise ValueError("density_arcmin2 must be one number, for all galaxies together")
 
     with jax.ensure_compile_time_eval():
