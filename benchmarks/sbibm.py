@@ -108,7 +108,7 @@ def cached_sbi(task, cache):
     return np.load(file)
 
 
-def c2st(reference, samples):
+def c2st(reference, samples, folds=5):
     """The paper's test: five-fold accuracy of two ReLU layers of 10 units per dimension."""
     from sklearn.model_selection import KFold, cross_val_score
     from sklearn.neural_network import MLPClassifier
@@ -116,14 +116,15 @@ def c2st(reference, samples):
     points = (np.concatenate([reference, samples]) - reference.mean(0)) / reference.std(0)
     labels = np.arange(len(points)) >= len(reference)
     classifier = MLPClassifier((10 * points.shape[1],) * 2, max_iter=10_000, random_state=1)
-    folds = KFold(5, shuffle=True, random_state=1)
-    return cross_val_score(classifier, points.astype(np.float32), labels, cv=folds).mean()
+    splits = list(KFold(5, shuffle=True, random_state=1).split(points))[:folds]
+    return cross_val_score(classifier, points.astype(np.float32), labels, cv=splits).mean()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--cache", type=Path)
+    parser.add_argument("--folds", type=int, default=5, help="how many of the five to evaluate")
     options = parser.parse_args()
     if optional("sklearn") is None:
         return
@@ -134,7 +135,10 @@ def main():
         references = read(task, "reference_posterior_samples.csv.bz2")
         print(task)
         for name, run in runs.items():
-            scores = " ".join(f"{s:.3f}" for s in map(c2st, references, run["samples"]))
+            scores = " ".join(
+                f"{c2st(*pair, options.folds):.3f}"
+                for pair in zip(references, run["samples"], strict=True)
+            )
             wall, cpu = run["seconds"]
             print(f"  {name:<10}C2ST {scores}   fit {wall:.1f} s ({cpu:.1f} s of CPU)", flush=True)
 

@@ -18,6 +18,9 @@ from jaxlens.networks import Standardiser
 _FOLDS = 10
 _MOST_TERMS = 24
 _PENALTIES = 10.0 ** np.arange(-8, 3, 0.5)
+#: The best linear predictor spends noise on straightening the response, which a network can do
+#: for free. So wide data are also summarised with at least these penalties.
+_FLOORS = [0, 1e-3, 1e-1]
 
 
 class Conditioning(eqx.Module):
@@ -65,15 +68,17 @@ def fit_conditioning(
     # Rows of large amplitude are usually the noisy ones, and outliers must not steer the fit.
     weights = 1 / (1 + np.mean(scaled[training] ** 2, axis=1))
     folds = np.unique(groups[training], return_inverse=True)[1] % _FOLDS
-    projection, left_out = _ridge(
-        design[training], _polynomials(stretched[training]), weights, folds
-    )
+    targets = _polynomials(stretched[training])
+    floors = _FLOORS if x.shape[1] > targets.shape[1] * len(_FLOORS) else _FLOORS[:1]
+    projection, left_out = _ridge(design[training], targets, weights, folds, floors)
     summaries = design @ projection
     summaries[training] = left_out
     summaries = _tame(summaries)
 
     design = _with_ones(summaries)
-    regression, _ = _ridge(design[training], stretched[training], np.ones(len(training)), folds)
+    regression, _ = _ridge(
+        design[training], stretched[training], np.ones(len(training)), folds, [0]
+    )
     residuals = stretched - design @ regression
     covariance = np.atleast_2d(np.cov(residuals[training].T))
     root = np.linalg.cholesky(covariance + 1e-10 * np.diag(stretched.var(axis=0)))
@@ -115,11 +120,12 @@ def _polynomials(stretched: np.ndarray) -> np.ndarray:
 
 
 def _ridge(
-    design: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: np.ndarray
+    design: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: np.ndarray, floors: list
 ) -> tuple[np.ndarray, np.ndarray]:
     """Weighted ridge regression, with each target's penalty chosen by cross-validation.
 
-    The last column of `design` is the constant, which is not penalised.
+    The last column of `design` is the constant, which is not penalised. Each of the
+    `floors` on the penalty gives another block of outputs.
 
     Returns:
         The coefficients, and each row's prediction by the fit without its fold.
@@ -144,6 +150,7 @@ def _ridge(
         part = both[folds == fold]
         coefficients = solve(products - part.T @ part)
         predictions[:, folds == fold] = design[folds == fold] @ coefficients
-    best = np.argmin(weights @ (predictions - targets) ** 2, axis=0)
-    target = np.arange(targets.shape[1])
+    errors = weights @ (predictions - targets) ** 2
+    best = np.maximum.outer(np.searchsorted(_PENALTIES, floors), errors.argmin(axis=0)).ravel()
+    target = np.tile(np.arange(targets.shape[1]), len(floors))
     return solve(products)[best, :, target].T, predictions[best, :, target].T

@@ -15,16 +15,8 @@ from jaxlens.inference.posterior import NeuralPosterior
 from jaxlens.inference.prior import Prior, unbound
 from jaxlens.networks import Flow, initialise, split_rows, train
 
-_TRAINING = {
-    "batch_size": 256,
-    "max_epochs": 400,
-    "learning_rate": 4e-3,
-    "weight_decay": 0.2,
-    "warmup_epochs": 1,
-    "plateau_patience": 6,
-    "patience": 15,
-    "average_epochs": 5,
-}
+#: Data with more features than this are easy to overfit, and are treated with more care.
+_WIDE = 16
 
 
 def fit_npe(
@@ -39,26 +31,68 @@ def fit_npe(
     flow: dict[str, int] | None = None,
     **training: Any,
 ) -> NeuralPosterior:
-    """Learn the posterior p(theta | x) from simulations."""
+    """Learn the posterior p(theta | x) from simulations, for any observation.
+
+    This is single-round neural posterior estimation ("Fast epsilon-free Inference of
+    Simulation Models with Bayesian Conditional Density Estimation", arXiv:1605.06376).
+    Bounded parameters are stretched over the whole line, so no mass can leave the prior.
+    The data are standardised and summarised by cross-validated ridge regression, and a
+    spline flow learns how the posterior departs from a linear-Gaussian fit. With more
+    than 16 features, one flow is trained on the data and their summaries and one on
+    the summaries alone, and that of the lower validation loss is kept. The ridge
+    regression's cost grows as the cube of the features: compress beyond a few thousand.
+
+    Args:
+        key: Decides the split, the initial weights and the order of the rows.
+        theta: The parameters of each simulation, (row, parameter). A warning is given
+            if they evidently do not follow the prior, or the proposal.
+        x: Their data, (row, feature), in any units. Rows with NaN or infinite values
+            are dropped, with a warning.
+        prior: A NumPyro distribution, or a list of them; see `Prior.from_numpyro`.
+        groups: The simulation behind each row, if several rows share one. No simulation
+            is then used both for training and for validation.
+        proposal: The NumPyro distribution, or list of them, that `theta` was drawn from,
+            if not the prior. It must cover the prior. The loss is weighted by prior
+            over proposal, and rows outside the prior are left out.
+        validation_fraction: The share of the simulations that decides when to stop.
+        flow: Sizes for `jaxlens.networks.Flow`, such as `{"layers": 4}`.
+        **training: Options of `jaxlens.networks.train`, such as `progress=True`.
+
+    Returns:
+        The posterior. Check it on further simulations with `calibrate`.
+    """
     prior = Prior.from_numpyro(prior)
     theta, x, groups, weights = prepare_simulations(theta, x, prior, groups, proposal)
     split_key, flow_key, train_key = jax.random.split(key, 3)
     rows = split_rows(split_key, groups, validation_fraction)
     stretched = np.asarray(unbound(prior, theta))
     conditioning, values, conditions = fit_conditioning(stretched, x, groups, rows[0])
-    options = _TRAINING | {"validation_batch_size": len(rows[1])} | training
+    x_range = np.stack([x.min(axis=0), x.max(axis=0)])
+
+    wide = x.shape[1] > _WIDE
     sizes = {"dimensions": values.shape[1], "conditions": conditions.shape[1]} | (flow or {})
+    options = {
+        "batch_size": min(256, max(32, len(rows[0]) // 16)),
+        "validation_batch_size": min(len(rows[1]), 8192),
+        "max_epochs": 300,
+        "learning_rate": 3e-3 if wide else 1e-2,
+        "weight_decay": 0.2 if wide else 0.05,
+        "warmup_epochs": 1,
+        "patience": 10,
+        "min_improvement": 0.005,
+        "average_epochs": 3,
+    } | training
 
     candidates = []
-    for gate in (1, 0):
+    for gate in (1, 0) if wide else (1,):
+        # Zeroing the columns, where dropping them would do, saves a second compilation.
         conditions[:, -x.shape[1] :] *= gate
         model = initialise(flow_key, Flow, **sizes)
         data, validation = ((values[r], conditions[r], weights[r]) for r in rows)
         history = train(train_key, model, _loss, data, validation, **options)
         gated = replace(conditioning, gate=np.asarray(gate, x.dtype))
-        x_range = np.stack([x.min(axis=0), x.max(axis=0)])
         candidates.append(NeuralPosterior(model, prior, gated, x_range, history))
-    return min(candidates, key=lambda fit: np.nanmin(fit.history.validation_loss))
+    return min(candidates, key=lambda fit: fit.history.validation_loss[fit.history.best_epoch])
 
 
 def _loss(flow: Flow, batch: tuple[Array, Array, Array], key: Array, context: None) -> Array:

@@ -43,9 +43,9 @@ class Flow(nnx.Module):
         conditions: int,
         *,
         bins: int = 8,
-        layers: int = 3,
+        layers: int = 2,
         width: int = 64,
-        blocks: int = 2,
+        blocks: int = 4,
         rngs: nnx.Rngs,
     ) -> None:
         self.dimensions, self.conditions, self.bins = dimensions, conditions, bins

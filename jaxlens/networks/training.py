@@ -79,6 +79,7 @@ def train(
     plateau_patience: int = 4,
     plateau_factor: float = 0.5,
     patience: int | None = 12,
+    min_improvement: float | int = 0.0,
     max_gradient_norm: float | int = 5.0,
     average_epochs: float | int = 0.0,
     validation_loss: Loss | None = None,
@@ -112,9 +113,10 @@ def train(
             "The Shear-to-Cosmology Paradigm I", arXiv:2511.22851. "cosine" lowers it
             smoothly to zero at `max_epochs`.
         warmup_epochs: The length of a linear rise of the rate at the start.
-        plateau_patience: Epochs without a new best loss before each reduction.
+        plateau_patience: Epochs without improvement before each reduction.
         plateau_factor: What each reduction multiplies the rate by.
-        patience: Epochs without a new best loss before stopping; None never stops early.
+        patience: Epochs without improvement before stopping; None never stops early.
+        min_improvement: How far the validation loss must fall to count as improved.
         max_gradient_norm: Longer gradients are scaled down to this length.
         average_epochs: If positive, a moving average of the weights over about this
             many epochs is validated and kept, in place of the weights themselves.
@@ -144,6 +146,7 @@ def train(
         non_negative={
             "weight_decay": weight_decay,
             "warmup_epochs": warmup_epochs,
+            "min_improvement": min_improvement,
             "average_epochs": average_epochs,
         },
     )
@@ -161,7 +164,7 @@ def train(
 
     rng = host_rng(key)
     records: list[tuple[float, float, float]] = []
-    peak, lowest, stalled, skipped = learning_rate, math.inf, 0, 0
+    peak, lowest, to_beat, stalled, skipped = learning_rate, math.inf, math.inf, 0, 0
     label = progress if isinstance(progress, str) else "training"
     with tqdm(total=max_epochs, desc=label, unit="epoch", disable=not progress) as bar:
         for epoch in range(max_epochs):
@@ -195,7 +198,9 @@ def train(
 
             stalled += 1
             if -math.inf < score < lowest:
-                best, lowest, stalled = state, score, 0
+                best, lowest = state, score
+            if -math.inf < score < to_beat:
+                to_beat, stalled = score - min_improvement, 0
             elif stalled == patience:
                 bar.total = epoch + 1
                 break
