@@ -7,6 +7,7 @@ from jaxlens.simulate.shells import (
     gaussian_shells,
     lognormal_model,
     lognormal_shells,
+    lognormal_spectra,
 )
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "gaussian_shells",
     "lognormal_model",
     "lognormal_shells",
+    "lognormal_spectra",
 ]

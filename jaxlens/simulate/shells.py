@@ -7,15 +7,20 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens._arrays import Values, nan_unless, require
+from jaxlens._arrays import Values, is_traced, nan_unless, require
 from jaxlens.cosmology.limber import check_shells, require_covered
 from jaxlens.cosmology.parameters import Cosmology, as_real, common_precision
 from jaxlens.cosmology.table import PowerTable
 from jaxlens.geometry.base import Geometry
 from jaxlens.simulate.gaussian import as_shape, as_spectra, filtered, safe_sqrt, synthesise
+from jaxlens.simulate.lognormal import exponentiated, gaussian_spectra, pixel_variance
 from jaxlens.simulate.targets import shell_targets
+
+#: How far spectra may miss their target, up to two thirds of the band limit.
+_TOLERANCE = 0.03
 
 
 class LognormalModel(eqx.Module):
@@ -28,14 +33,14 @@ class LognormalModel(eqx.Module):
         variance: The variance of g in a pixel, `(shell,)`.
         shift: Minus the lowest value of delta, `(shell,)`.
         window: A filter on delta, `(nodes,)`, or None.
-        pixels: The pixel shape and area of the geometry that this was made for.
+        grid: The shape, pixel area and band limit of the geometry that this is for.
     """
 
     amplitude: Any
     variance: Any
     shift: Any
     window: Any
-    pixels: tuple[tuple[int, ...], float] = eqx.field(static=True)
+    grid: tuple[Any, ...] = eqx.field(static=True)
 
 
 def lognormal_model(
@@ -54,6 +59,10 @@ def lognormal_model(
     Abdalla and Joachimi, "Improving lognormal models for cosmological fields"
     (arXiv:1602.08503). The mean of a patch fluctuates, as that of a piece of a
     larger sky does, with the power at half the fundamental multipole.
+
+    The spectra of the pixels, aliasing included, are within 3% of their target
+    up to two thirds of the band limit. If no lognormal field can do that, as for
+    shells only a few Mpc/h thick, this raises, or gives NaN when traced.
 
     Args:
         cosmo: The cosmology.
@@ -78,20 +87,27 @@ def lognormal_model(
         valid &= require((shift > 0) & (shift < jnp.inf), "shift must be positive and finite")
         if shift.shape not in ((), (z_edges.size - 1,)):
             raise ValueError(f"shift has shape {shift.shape}, for {z_edges.size - 1} shells")
-    model, covered = _lognormal_model(cosmo, z_edges, geometry, power, window, shift, valid)
+    model, covered, missed = _lognormal_model(cosmo, z_edges, geometry, power, window, shift, valid)
     require_covered(power, covered)
+    if not is_traced(missed) and np.any(missed):
+        raise ValueError(
+            f"no lognormal field has the spectrum of shells {np.flatnonzero(missed)} to "
+            f"{_TOLERANCE:.0%}: widen them in z_edges, or give a larger shift"
+        )
     return model
+
+
+def lognormal_spectra(model: LognormalModel, geometry: Geometry) -> Float[Array, "shells nodes"]:
+    """The mean spectra of `draw_lognormal` at `geometry.spectrum_ell`, window included."""
+    _check_model(model, geometry)
+    return _lognormal_spectra(model, geometry)
 
 
 def draw_lognormal(
     key: Array, model: LognormalModel, geometry: Geometry, shape: Sequence[int] = ()
 ) -> Float[Array, "..."]:
     """Draw independent realisations `(*shape, shell, *pixels)` of a `lognormal_model`."""
-    if model.pixels != _pixels(geometry):
-        raise ValueError(
-            f"model was made for pixels of (shape, area) {model.pixels}, "
-            f"but geometry has {_pixels(geometry)}"
-        )
+    _check_model(model, geometry)
     return _draw_lognormal(key, model, geometry, as_shape(shape))
 
 
@@ -134,22 +150,18 @@ def gaussian_shells(
     return delta
 
 
-def _pixels(geometry: Geometry) -> tuple[tuple[int, ...], float]:
-    return geometry.pixel_shape, geometry.pixel_area_sr
+def _grid(geometry: Geometry) -> tuple[Any, ...]:
+    return geometry.pixel_shape, geometry.pixel_area_sr, geometry.band_limit
 
 
-def _variance(spectra: Array, geometry: Geometry) -> Array:
-    """The correlation at zero lag, by one transform for any number of spectra."""
-    weights = jax.grad(lambda spectrum: geometry.correlation_from_spectrum(spectrum)[0])(
-        jnp.zeros(spectra.shape[-1], spectra.dtype)
-    )
-    return jnp.matmul(spectra, weights, precision="highest")
-
-
-def _gaussian_spectra(spectra: Array, geometry: Geometry) -> Array:
-    """The spectra of the fields g for which exp(g) / mean(exp(g)) has the given ones."""
-    xi = geometry.correlation_from_spectrum(spectra)
-    return jnp.maximum(spectra + geometry.spectrum_from_correlation(jnp.log1p(xi) - xi), 0)
+def _check_model(model: LognormalModel, geometry: Geometry) -> None:
+    if model.grid != _grid(geometry):
+        raise ValueError(
+            f"model was made for a (shape, pixel area, band limit) of {model.grid}, "
+            f"but geometry has {_grid(geometry)}"
+        )
+    if model.shift.ndim != 1:
+        raise ValueError("model is a batch of models: map over it with jax.vmap")
 
 
 @jax.jit
@@ -161,21 +173,29 @@ def _lognormal_model(
     window: Array | None,
     shift: Array | None,
     valid: Any,
-) -> tuple[LognormalModel, Array]:
+) -> tuple[LognormalModel, Array, Array]:
     cosmo, z_edges, power = common_precision(cosmo, z_edges, power)
     dtype = z_edges.dtype
     spectra, physical, covered = shell_targets(cosmo, z_edges, geometry, power)
     shift = physical if shift is None else jnp.broadcast_to(shift, physical.shape).astype(dtype)
-    shift = nan_unless(valid & covered, shift)
-    gaussian = _gaussian_spectra(spectra / shift[:, None] ** 2, geometry)
+    spectra /= shift[:, None] ** 2
+    gaussian, excess = gaussian_spectra(spectra, geometry)
+    promised = (geometry.spectrum_ell <= 2 / 3 * geometry.band_limit)[None]
+    missed = (promised & (abs(excess) > _TOLERANCE * spectra)).any(-1)
     model = LognormalModel(
         amplitude=safe_sqrt(gaussian),
-        variance=_variance(gaussian, geometry),
-        shift=shift,
+        variance=pixel_variance(gaussian, geometry),
+        shift=nan_unless(valid & covered & ~missed, shift),
         window=None if window is None else window.astype(dtype),
-        pixels=_pixels(geometry),
+        grid=_grid(geometry),
     )
-    return model, covered
+    return model, covered, missed
+
+
+@jax.jit
+def _lognormal_spectra(model: LognormalModel, geometry: Geometry) -> Array:
+    spectra = exponentiated(model.amplitude**2, geometry) * model.shift[:, None] ** 2
+    return spectra if model.window is None else spectra * model.window[None] ** 2
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -189,7 +209,8 @@ def _draw_lognormal(
     )
     if model.window is None:
         return delta
-    return geometry.from_harmonic(filtered(geometry.to_harmonic(delta), model.window, geometry))
+    modes = geometry.to_harmonic(delta, iterations=0)
+    return geometry.from_harmonic(filtered(modes, model.window, geometry))
 
 
 @jax.jit
