@@ -136,7 +136,7 @@ def as_real(name: str, value: Values) -> Any:
     return array
 
 
-def require_within(name: str, value: Any, low: float, high: float) -> Any:
+def require_within(name: str, value: Any, low: float | int, high: float | int) -> Any:
     """`require` that values lie in a closed range, naming the first that does not."""
     value = on_host(value)
     inside = (value >= low) & (value <= high)

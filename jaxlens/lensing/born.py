@@ -71,7 +71,7 @@ def born_convergence(
     sources: RedshiftDistribution | Values,
     *,
     allow_missing_matter: bool = False,
-) -> Float[Array, "sources *pixels"]:
+) -> Float[Array, "sources ..."]:
     """Sum shells along unperturbed rays, with `lensing_weights`.
 
     Args:

@@ -120,7 +120,7 @@ def lognormal_shells(
     power: PowerTable | None = None,
     window: Values | None = None,
     shift: Values | None = None,
-) -> Float[Array, "shells *pixels"]:
+) -> Float[Array, "shells ..."]:
     """Draw the overdensity of a lognormal lightcone; the arguments are `lognormal_model`'s.
 
     For a fixed key the result is differentiable in the cosmology.
@@ -142,7 +142,7 @@ def gaussian_shells(
     geometry: Geometry,
     *,
     power: PowerTable | None = None,
-) -> Float[Array, "shells *pixels"]:
+) -> Float[Array, "shells ..."]:
     """Draw Gaussian shells with the spectra and, for one key, the phases of `lognormal_shells`."""
     z_edges, valid = check_shells(cosmo, z_edges, power)
     delta, covered = _gaussian_shells(key, cosmo, z_edges, geometry, power, valid)
