@@ -66,7 +66,9 @@ def require(condition: Any, message: str) -> Any:
 
 def nan_unless(valid: Any, value: Array) -> Array:
     """Turn a value and its derivatives into NaN where a traced check failed."""
-    return value * jnp.where(valid, 1.0, jnp.nan).astype(value.dtype)
+    # 0 / 0 at run time: XLA's CPU compiler assumes away a constant NaN that reaches exp.
+    flag = jnp.asarray(valid).astype(real_dtype(value.dtype))
+    return value * (flag / flag)
 
 
 @jax.jit
