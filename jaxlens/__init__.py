@@ -1,1 +1,36 @@
-"""Differentiable weak lensing, from lightcone shells to a validated posterior."""
+"""Differentiable weak lensing, from lightcone shells to a validated posterior.
+
+Every public name of the packages from `cosmology` to `inference` is also here.
+"""
+
+from jaxlens import (
+    cosmology,
+    geometry,
+    inference,
+    io,
+    lensing,
+    networks,
+    plot,
+    simulate,
+    storage,
+    summaries,
+    survey,
+)
+from jaxlens.cosmology import *
+from jaxlens.geometry import *
+from jaxlens.inference import *
+from jaxlens.lensing import *
+from jaxlens.networks import *
+from jaxlens.simulate import *
+from jaxlens.summaries import *
+from jaxlens.survey import *
+
+__all__ = ["io", "plot", "storage"]
+__all__ += cosmology.__all__
+__all__ += geometry.__all__
+__all__ += lensing.__all__
+__all__ += simulate.__all__
+__all__ += survey.__all__
+__all__ += summaries.__all__
+__all__ += networks.__all__
+__all__ += inference.__all__
