@@ -130,14 +130,14 @@ def calibrate(
     require(n_samples > dimensions, f"n_samples must exceed {dimensions}, not {n_samples}")
     log_prior = np.asarray(posterior.prior.log_prob(theta), float)
     require(np.isfinite(log_prior), "theta lies outside the prior")
-    log_prob = np.asarray(posterior.log_prob(theta, x), float)
 
     size = max(_SAMPLES_AT_ONCE // n_samples, 1)
     blocks = np.arange(math.ceil(rows / size) * size).reshape(-1, size) % rows
     results = []
     with warnings.catch_warnings():
-        # log_prob has already warned once, for all the rows.
+        # Among thousands of rows a few are always remote, and their effect is being measured.
         warnings.simplefilter("ignore", OutOfRangeWarning)
+        log_prob = np.asarray(posterior.log_prob(theta, x), float)
         for index, block in enumerate(blocks):
             drawn = posterior.sample_with_log_prob(
                 jax.random.fold_in(key, index), x[block], n_samples

@@ -27,20 +27,24 @@ class Conditioning(eqx.Module):
     """Turns data into the condition of a flow, and sets the units of the flow's values.
 
     The flow models `root^-1 (stretched theta - mean)`, where `mean` is linear in the
-    summaries.
+    summaries. Conditions are held within the range that the flow was trained on.
 
     Attributes:
         scaling: Standardises the data.
         projection: From standardised data, followed by a 1, to the summaries.
-        gate: 1 if the flow also sees the data themselves, and 0 if only the summaries.
+        condition_range: The limits of the condition, which is the summaries followed by
+            the data. Limits of zero hide a feature from the flow.
         regression: From the summaries, followed by a 1, to the mean.
+        mean_range: The limits of the mean. They keep a remote observation from pressing
+            a bounded parameter closer to its edge than floating point resolves.
         root: The Cholesky factor of the covariance about the mean.
     """
 
     scaling: Standardiser
     projection: np.ndarray | Array
-    gate: np.ndarray | Array
+    condition_range: np.ndarray | Array
     regression: np.ndarray | Array
+    mean_range: np.ndarray | Array
     root: np.ndarray | Array
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
@@ -48,12 +52,17 @@ class Conditioning(eqx.Module):
         # Clipping keeps the product finite; nothing so remote is a meaningful observation.
         scaled = jnp.clip(self.scaling(x), -1e12, 1e12)
         summaries = _tame(_affine(scaled, self.projection))
-        condition = jnp.concatenate([summaries, self.gate * _tame(scaled)], axis=-1)
-        return condition, _affine(summaries, self.regression)
+        condition = jnp.concatenate([summaries, _tame(scaled)], axis=-1)
+        mean = _affine(summaries, self.regression)
+        return _hold(condition, self.condition_range), _hold(mean, self.mean_range)
 
 
 def fit_conditioning(
-    stretched: np.ndarray, x: np.ndarray, groups: np.ndarray, training: np.ndarray
+    stretched: np.ndarray,
+    bounded: np.ndarray,
+    x: np.ndarray,
+    groups: np.ndarray,
+    training: np.ndarray,
 ) -> tuple[Conditioning, np.ndarray, np.ndarray]:
     """Fit to the `training` rows alone; return also every row's flow value and condition.
 
@@ -79,13 +88,25 @@ def fit_conditioning(
     regression, _ = _ridge(
         design[training], stretched[training], np.ones(len(training)), folds, [0]
     )
-    residuals = stretched - design @ regression
+    means = design @ regression
+    residuals = stretched - means
     covariance = np.atleast_2d(np.cov(residuals[training].T))
     root = np.linalg.cholesky(covariance + 1e-10 * np.diag(stretched.var(axis=0)))
-    fields = (np.asarray(a, x.dtype) for a in (projection, 1, regression, root))
     values = np.linalg.solve(root, residuals.T).T
     conditions = np.concatenate([summaries, _tame(scaled)], axis=1)
-    return Conditioning(scaling, *fields), values.astype(x.dtype), conditions.astype(x.dtype)
+    mean_range = np.where(bounded, extremes(means), [[-np.inf], [np.inf]])
+    fields = projection, extremes(conditions), regression, mean_range, root
+    conditioning = Conditioning(scaling, *(field.astype(x.dtype) for field in fields))
+    return conditioning, values.astype(x.dtype), conditions.astype(x.dtype)
+
+
+def extremes(rows: np.ndarray) -> np.ndarray:
+    """The least and the greatest value of each column."""
+    return np.stack([rows.min(axis=0), rows.max(axis=0)])
+
+
+def _hold(values: Array, limits: np.ndarray | Array) -> Array:
+    return jnp.clip(*jnp.broadcast_arrays(values, limits[0], limits[1]))
 
 
 def _tame(values: np.ndarray | Array) -> np.ndarray | Array:

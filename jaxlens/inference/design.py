@@ -92,7 +92,7 @@ def _importance_weights(
 
     log_ratio = np.asarray(prior.log_prob(np.clip(theta, prior.low, prior.high)), float)
     for block, columns in zip(blocks, np.split(theta, np.cumsum(shapes)[:-1], axis=1), strict=True):
-        values = columns.reshape(-1, *block.shape())
+        values = jax.device_put(columns.reshape(-1, *block.shape()))
         with jax.numpy_rank_promotion("allow"):
             require(block.support(values), "theta lies outside the proposal")
             log_ratio -= np.reshape(block.log_prob(values), (len(theta), -1)).sum(axis=1)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import Values
-from jaxlens.inference.conditioning import fit_conditioning
+from jaxlens.inference.conditioning import extremes, fit_conditioning
 from jaxlens.inference.design import prepare_simulations
 from jaxlens.inference.posterior import NeuralPosterior
 from jaxlens.inference.prior import Prior, unbound
@@ -39,8 +39,9 @@ def fit_npe(
     The data are standardised and summarised by cross-validated ridge regression, and a
     spline flow learns how the posterior departs from a linear-Gaussian fit. With more
     than 16 features, one flow is trained on the data and their summaries and one on
-    the summaries alone, and that of the lower validation loss is kept. The ridge
-    regression's cost grows as the cube of the features: compress beyond a few thousand.
+    the summaries alone, and that of the lower validation loss is kept, and widened if the
+    validation rows find it too narrow. The ridge regression's cost grows as the cube of
+    the features: compress beyond a few thousand.
 
     Args:
         key: Decides the split, the initial weights and the order of the rows.
@@ -65,9 +66,8 @@ def fit_npe(
     theta, x, groups, weights = prepare_simulations(theta, x, prior, groups, proposal)
     split_key, flow_key, train_key = jax.random.split(key, 3)
     rows = split_rows(split_key, groups, validation_fraction)
-    stretched = np.asarray(unbound(prior, theta))
-    conditioning, values, conditions = fit_conditioning(stretched, x, groups, rows[0])
-    x_range = np.stack([x.min(axis=0), x.max(axis=0)])
+    stretched, bounded = np.asarray(unbound(prior, theta)), np.isfinite(np.asarray(prior.low))
+    conditioning, values, conditions = fit_conditioning(stretched, bounded, x, groups, rows[0])
 
     wide = x.shape[1] > _WIDE
     sizes = {"dimensions": values.shape[1], "conditions": conditions.shape[1]} | (flow or {})
@@ -90,9 +90,22 @@ def fit_npe(
         model = initialise(flow_key, Flow, **sizes)
         data, validation = ((values[r], conditions[r], weights[r]) for r in rows)
         history = train(train_key, model, _loss, data, validation, **options)
-        gated = replace(conditioning, gate=np.asarray(gate, x.dtype))
-        candidates.append(NeuralPosterior(model, prior, gated, x_range, history))
-    return min(candidates, key=lambda fit: fit.history.validation_loss[fit.history.best_epoch])
+        fit = model, history, validation, extremes(conditions)
+        candidates.append((history.validation_loss[history.best_epoch], fit))
+    _, (model, history, validation, limits) = min(candidates, key=lambda pair: pair[0])
+
+    widening = np.asarray(_widening(model, *validation) if wide else 1, x.dtype)
+    conditioning = replace(conditioning, condition_range=limits)
+    return NeuralPosterior(model, prior, conditioning, widening, extremes(x), history)
+
+
+def _widening(flow: Flow, values: np.ndarray, conditions: np.ndarray, weights: np.ndarray) -> float:
+    """The likeliest width of the flow's normal, if that is above 1.
+
+    Even at its lowest validation loss, a flow has begun to overfit wide data.
+    """
+    noise = np.asarray(flow.to_noise(values, conditions)[0], float)
+    return max(float(np.average(np.mean(noise**2, axis=1), weights=weights)), 1.0) ** 0.5
 
 
 def _loss(flow: Flow, batch: tuple[Array, Array, Array], key: Array, context: None) -> Array:

@@ -4,7 +4,7 @@ import os
 import warnings
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -25,18 +25,22 @@ _KIND = "npe_posterior"
 #: An observation is unusual beyond this fraction of a feature's range from either end.
 _MARGIN = 0.25
 
+_Parts: TypeAlias = tuple[Flow, Prior, Conditioning, Any]
+
 
 class NeuralPosterior(eqx.Module):
     """p(theta | x) for any observation, as `fit_npe` returns it.
 
     It is a pytree, so pass it through `jit` as an argument. A concrete observation with
     NaN raises, and a traced one gives NaN. One far outside the simulations' range warns,
-    since the flow can only extrapolate there.
+    since the posterior there cannot be trusted.
 
     Attributes:
         flow: The trained density.
         prior: The prior; every sample lies within its edges.
         conditioning: The scaling and linear summaries of the data.
+        widening: The standard deviation of the flow's normal: 1, or a little more if
+            the validation rows found the flow too narrow.
         x_range: The least and greatest simulated value of each feature.
         history: The losses of the training. They are -log q(theta | x), up to a constant.
     """
@@ -44,20 +48,28 @@ class NeuralPosterior(eqx.Module):
     flow: Flow
     prior: Prior
     conditioning: Conditioning
+    widening: np.ndarray | Array
     x_range: np.ndarray | Array
     history: History
 
-    def sample(self, key: Array, x_observed: Values, n: int) -> Float[Array, "... n parameter"]:
+    def __hash__(self) -> int:
+        # jax.jit(posterior.sample) hashes the posterior, and arrays have no hash.
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def sample(
+        self, key: Array, x_observed: Values, n: int | np.integer
+    ) -> Float[Array, "... n parameter"]:
         """Draw `n` independent samples for each observation of shape (..., feature)."""
-        return self.sample_with_log_prob(key, x_observed, n)[0]
+        return _sample(self._without_history(), key, self._observation(x_observed), _count(n))[0]
 
     def sample_with_log_prob(
-        self, key: Array, x_observed: Values, n: int
+        self, key: Array, x_observed: Values, n: int | np.integer
     ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
         """The samples of `sample`, and their log densities at no extra cost."""
-        if n < 1:
-            raise ValueError(f"n must be at least 1, not {n}")
-        return _sample(self._without_history(), key, self._observation(x_observed), n)
+        return _sample(self._without_history(), key, self._observation(x_observed), _count(n))
 
     def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
         """The normalised log density; -inf outside the prior.
@@ -79,8 +91,8 @@ class NeuralPosterior(eqx.Module):
 
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
         """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
-        arrays = storage.module_arrays(self.flow, "flow/") | {"x_range": self.x_range}
-        for name in ("prior", "conditioning", "history"):
+        arrays = storage.module_arrays(self.flow, "flow/")
+        for name in ("prior", "conditioning", "widening", "x_range", "history"):
             for where, leaf in jax.tree.leaves_with_path(getattr(self, name)):
                 arrays["/".join([name, *(step.name for step in where)])] = leaf
         storage.save(path, _KIND, arrays, {"flow": self.flow.config}, overwrite=overwrite)
@@ -101,13 +113,14 @@ class NeuralPosterior(eqx.Module):
             ),
             read(Prior, "prior"),
             read(Conditioning, "conditioning", scaling=scaling),
+            arrays["widening"],
             arrays["x_range"],
             read(History, "history"),
         )
 
-    def _without_history(self) -> tuple[Flow, Prior, Conditioning]:
+    def _without_history(self) -> _Parts:
         """The history's length varies from fit to fit, and would force a new compilation."""
-        return self.flow, self.prior, self.conditioning
+        return self.flow, self.prior, self.conditioning, self.widening
 
     def _observation(self, x_observed: Values) -> Any:
         x, features = as_floating("x_observed", x_observed), self.x_range.shape[-1]
@@ -129,9 +142,9 @@ class NeuralPosterior(eqx.Module):
                 warnings.warn(
                     f"x_observed is far outside the range of the simulations in "
                     f"{remote.any(axis=1).sum()} of {len(rows)} observations (first in feature "
-                    f"{remote.any(axis=0).argmax()}): the posterior there is an extrapolation",
+                    f"{remote.any(axis=0).argmax()}): the posterior there is unreliable",
                     OutOfRangeWarning,
-                    stacklevel=3,
+                    stacklevel=5,  # Equinox adds a frame to each method.
                 )
         return x
 
@@ -140,15 +153,19 @@ class OutOfRangeWarning(UserWarning):
     """An observation is unlike every simulation that trained the posterior."""
 
 
+def _count(n: Any) -> int:
+    if not isinstance(n, int | np.integer) or n < 1:
+        raise ValueError(f"n must be a positive integer, not {n!r}")
+    return int(n)
+
+
 def _condition(conditioning: Conditioning, x: Array) -> tuple[Array, Array]:
     return conditioning(x + jnp.where(jnp.isfinite(x), 0, jnp.nan))
 
 
-def _log_density(
-    parts: tuple[Flow, Prior, Conditioning], stretched: Array, noise: Array, log_det: Array
-) -> Array:
-    _, prior, conditioning = parts
-    log_volume = jnp.log(jnp.diag(conditioning.root)).sum()
+def _log_density(parts: _Parts, stretched: Array, noise: Array, log_det: Array) -> Array:
+    _, prior, conditioning, widening = parts
+    log_volume = jnp.log(widening * jnp.diag(conditioning.root)).sum()
     flow_density, stretch = jnp.broadcast_arrays(
         normal_log_prob(noise) + log_det, log_stretch(prior, stretched)
     )
@@ -156,20 +173,18 @@ def _log_density(
 
 
 @partial(jax.jit, static_argnums=3)
-def _sample(
-    parts: tuple[Flow, Prior, Conditioning], key: Array, x: Array, n: int
-) -> tuple[Array, Array]:
-    flow, prior, conditioning = parts
+def _sample(parts: _Parts, key: Array, x: Array, n: int) -> tuple[Array, Array]:
+    flow, prior, conditioning, widening = parts
     condition, mean = _condition(conditioning, x[..., None, :])
     noise = jax.random.normal(key, (*x.shape[:-1], n, flow.dimensions), mean.dtype)
-    values, log_det = flow.from_noise(noise, condition)
+    values, log_det = flow.from_noise(widening * noise, condition)
     stretched = mean + jnp.matmul(values, conditioning.root.T, precision="highest")
     return bound(prior, stretched), _log_density(parts, stretched, noise, -log_det)
 
 
 @jax.jit
-def _log_prob(parts: tuple[Flow, Prior, Conditioning], theta: Array, x: Array) -> Array:
-    flow, prior, conditioning = parts
+def _log_prob(parts: _Parts, theta: Array, x: Array) -> Array:
+    flow, prior, conditioning, widening = parts
     condition, mean = _condition(conditioning, x)
     stretched = unbound(prior, theta)
     offsets = jnp.subtract(*jnp.broadcast_arrays(stretched, mean))
@@ -177,7 +192,7 @@ def _log_prob(parts: tuple[Flow, Prior, Conditioning], theta: Array, x: Array) -
     root = conditioning.root.astype(columns.dtype)
     values = jax.lax.linalg.triangular_solve(root, columns, left_side=True, lower=True)
     noise, log_det = flow.to_noise(values.T.reshape(offsets.shape), condition)
-    density = _log_density(parts, stretched, noise, log_det)
+    density = _log_density(parts, stretched, noise / widening, log_det)
     excluded = jnp.logical_and(
         *jnp.broadcast_arrays(is_outside(prior, theta), jnp.isfinite(mean[..., 0]))
     )

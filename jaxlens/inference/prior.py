@@ -137,7 +137,8 @@ def is_outside(prior: Prior, theta: Array) -> Array:
 def _log_prob(prior: Prior, theta: Array) -> Array:
     offset = theta - jnp.broadcast_to(prior.centre, theta.shape)
     white = jnp.matmul(offset, prior.whitening.T, precision="highest")
-    return jnp.where(is_outside(prior, theta), -jnp.inf, prior.log_norm - (white**2).sum(-1) / 2)
+    density = (prior.log_norm - (white**2).sum(-1) / 2).astype(theta.dtype)
+    return jnp.where(is_outside(prior, theta), -jnp.inf, density)
 
 
 @jax.jit

@@ -21,7 +21,7 @@ class Flow(nnx.Module):
     Flow for Density Estimation", arXiv:1705.07057), applies a rational-quadratic spline
     that depends on the same ("Neural Spline Flows", arXiv:1906.04032), and reverses
     the order. It starts as a standard normal, so standardise values and conditions.
-    Their leading axes broadcast.
+    Their leading axes broadcast. The weights are float32; results follow the input.
 
     Args:
         dimensions: The length of a value.
@@ -62,7 +62,7 @@ class Flow(nnx.Module):
         shapes.append((layers, width, width))
         # One draw for all the weights compiles much faster than one for each.
         ends = np.cumsum([math.prod(shape) for shape in shapes])
-        draws = jax.random.uniform(rngs.params(), (ends[-1],), minval=-1, maxval=1)
+        draws = jax.random.uniform(rngs.params(), (ends[-1],), jnp.float32, -1, 1)
         embed, block, entry, hidden = (
             part.reshape(shape) * math.sqrt(3 / shape[-1])
             for part, shape in zip(jnp.split(draws, ends[:-1]), shapes, strict=True)
@@ -72,7 +72,7 @@ class Flow(nnx.Module):
         self.entry = _Dense(entry[..., :width])
         self.coordinates = nnx.Param(entry[..., width:] * math.sqrt(width / dimensions))
         self.hidden = _Dense(hidden)
-        self.exit = _Dense(jnp.zeros((layers, outputs, width)))
+        self.exit = _Dense(jnp.zeros((layers, outputs, width), jnp.float32))
 
     @property
     def config(self) -> dict[str, int]:
