@@ -1,0 +1,111 @@
+"""Distances, growth, halofit, Limber spectra and Born convergence, against NumPy and CCL."""
+
+import jax
+import numpy as np
+
+from benchmarks.harness import compare, optional
+from benchmarks.reference import cosmology as reference
+from jaxlens.cosmology import (
+    Cosmology,
+    RedshiftDistribution,
+    comoving_distance,
+    convergence_spectra,
+    growth_factor,
+    matter_power,
+)
+from jaxlens.lensing.born import born_convergence
+
+
+def relative_error(actual, expected):
+    return float(np.max(np.abs(np.asarray(actual) / expected - 1)))
+
+
+def ccl_cosmology(ccl, cosmo):
+    """A fresh object, so that CCL is timed for a new cosmology, as jaxlens is."""
+    return ccl.Cosmology(
+        Omega_c=cosmo.Omega_m - cosmo.Omega_b,
+        Omega_b=cosmo.Omega_b,
+        h=cosmo.h,
+        n_s=cosmo.n_s,
+        sigma8=cosmo.sigma8,
+        w0=cosmo.w0,
+        Omega_g=0,
+        Neff=0,
+        transfer_function="eisenstein_hu",
+    )
+
+
+def main():
+    ccl, cosmo = optional("pyccl"), Cosmology(w0=-0.9)
+    z, k, ell = np.geomspace(1e-3, 3.6, 32), np.geomspace(1e-4, 1e4, 800), np.geomspace(50, 3e3, 32)
+    a, h, shown = 1 / (1 + z), cosmo.h, slice(100, 560)
+    linear = np.asarray(matter_power(cosmo, k, 0, linear=True), float)
+    nodes = np.linspace(0, 3.6, 300)
+    nz = RedshiftDistribution(nodes, [nodes**2 * np.exp(-nodes / s) for s in (0.1, 0.2, 0.3, 0.4)])
+
+    def row(title, ours, with_numpy, with_ccl):
+        rivals = {"NumPy": with_numpy}
+        if ccl:
+            rivals["CCL"] = lambda: with_ccl(ccl_cosmology(ccl, cosmo))
+        compare(title, ours, rivals, error=relative_error, budget_s=5)
+
+    def numpy_limber():
+        from scipy.interpolate import RectBivariateSpline
+
+        grid = np.expm1(np.linspace(0, np.log1p(3.6), 32))
+        spline = RectBivariateSpline(
+            grid, np.log(k), np.log(reference.halofit(cosmo, k, linear, grid))
+        )
+
+        def power(k, z):
+            return np.exp(spline(z, np.log(k), grid=False))
+
+        return reference.convergence_spectra(
+            cosmo, ell, nodes[1:], nz.weights[:, 1:], power, (0, 3.6)
+        )
+
+    def ccl_limber(peer):
+        bins = [ccl.WeakLensingTracer(peer, dndz=(nodes, np.float64(w))) for w in nz.weights]
+        pairs = zip(*np.triu_indices(len(bins)), strict=True)
+        return np.array([ccl.angular_cl(peer, bins[i], bins[j], ell) for i, j in pairs])
+
+    row(
+        "distance, 32 redshifts",
+        lambda: comoving_distance(cosmo, z),
+        lambda: reference.distance(cosmo, z),
+        lambda peer: peer.comoving_radial_distance(a) * h,
+    )
+    row(
+        "growth, 32 redshifts",
+        lambda: growth_factor(cosmo, z),
+        lambda: reference.growth(cosmo, z),
+        lambda peer: peer.growth_factor(a),
+    )
+    row(
+        "halofit, 32 x 460",
+        lambda: matter_power(cosmo, k[shown], z[:, None]),
+        lambda: reference.halofit(cosmo, k, linear, z)[:, shown],
+        lambda peer: peer.nonlin_matter_power(k[shown] * h, a) * h**3,
+    )
+    row(
+        "Limber, 10 pairs x 32 multipoles",
+        lambda: convergence_spectra(cosmo, ell, nz),
+        numpy_limber,
+        ccl_limber,
+    )
+
+    gradient = jax.jit(jax.grad(lambda cosmo: matter_power(cosmo, k[shown], z[:, None]).sum()))
+    compare("gradient of halofit", lambda: gradient(cosmo), {})
+
+    z_edges, sources = np.linspace(0, 3.6, 25), np.array([0.5, 1.0, 2.0, 3.6])
+    delta = np.random.default_rng(0).standard_normal((24, 12 * 256**2), np.float32)
+    on_device = jax.device_put(delta)
+    compare(
+        "Born, 24 shells to 4 planes, nside 256",
+        lambda: born_convergence(cosmo, on_device, z_edges, sources),
+        {"NumPy": lambda: np.float32(reference.lensing_weights(cosmo, z_edges, sources)) @ delta},
+    )
+
+
+if __name__ == "__main__":
+    main()
