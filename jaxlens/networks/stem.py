@@ -12,9 +12,28 @@ from jaxtyping import Array, Float
 
 from jaxlens.geometry.patch import Patch
 
+_PACE = 0.03
+#: Directions with less than this share of the largest variance are not whitened fully.
+_FLOOR = 1e-4
+
 
 class Scaling(nnx.Variable):
     """A constant that is measured from data, saved with a model and never trained."""
+
+
+class _Slow(nnx.Module):
+    """Weights that learn `_PACE` times as fast as the rest, from a fixed start.
+
+    The whitening that follows them magnifies every change, so at full pace the
+    layers above would chase a moving input.
+    """
+
+    def __init__(self, start: Array | np.ndarray) -> None:
+        self.start = Scaling(jnp.asarray(start, jnp.float32))
+        self.change = nnx.Param(jnp.zeros(start.shape, jnp.float32))
+
+    def __call__(self) -> Array:
+        return self.start[...] + _PACE * self.change[...]
 
 
 class FilterStem(nnx.Module):
@@ -24,10 +43,11 @@ class FilterStem(nnx.Module):
         slices: Redshift slices of the input.
         modes: Combinations of them that are kept.
         scales: Filters: differences of Gaussians whose widths double from one pixel on.
-        hidden: Units of the layer on each pixel; half are rectified, half squared.
+        hidden: Rectified units of the layer on each pixel. It also has a squared unit
+            for each pair of modes at each scale.
         width: The size of a token.
         tokens_per_side: A block is pooled into the square of this many tokens.
-        spin: 2 turns the two components into E and B; 0 filters each on its own.
+        spin: 2 turns the two components into E and B; 0 takes them as they are.
         rngs: Draws the weights.
     """
 
@@ -44,29 +64,51 @@ class FilterStem(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.tokens_per_side, self.spin = tokens_per_side, spin
-        channels = modes * scales
         # A convolution whose kernel spans every slice and one pixel. Both
         # components share it, so that it commutes with rotations.
         cosines = np.cos(np.pi * np.outer(np.arange(modes), np.arange(slices) + 0.5) / slices)
-        self.redshift = nnx.Param(jnp.asarray(cosines * np.sqrt(2 / slices), jnp.float32))
+        self.redshift = _Slow(cosines * np.sqrt(2 / slices))
         self.gain = Scaling(jnp.ones((modes, scales), jnp.float32))
-        weights = jax.random.normal(rngs.params(), (2, hidden // 2, channels), jnp.float32)
-        self.weights = nnx.Param(weights / channels**0.5)
-        self.bias = nnx.Param(jnp.zeros((2, hidden // 2), jnp.float32))
-        self.first = nnx.Linear(hidden // 2 * 2 + channels + 1, width, rngs=rngs)
+        # Rectified units start mostly on the first mode, which has the most signal.
+        weights = jax.random.normal(rngs.params(), (hidden, modes, scales), jnp.float32)
+        weights *= 0.3 ** np.arange(modes)[None, :, None] / scales**0.5
+        self.rectified = _Slow(weights.reshape(hidden, -1))
+        self.bias = _Slow(np.linspace(-1, 0.5, hidden))
+        # Squared units start as sums of two modes in a band: together, their covariance.
+        pairs = np.eye(modes)[np.stack(np.triu_indices(modes))].sum(0)
+        pairs /= np.linalg.norm(pairs, axis=1, keepdims=True)
+        self.squared = _Slow(np.kron(pairs, np.eye(scales)))
+        moments = hidden + len(pairs) * scales + 1
+        self.centre = Scaling(jnp.zeros(moments, jnp.float32))
+        self.whitening = Scaling(jnp.eye(moments, dtype=jnp.float32))
+        self.first = nnx.Linear(
+            moments, width, kernel_init=nnx.initializers.orthogonal(), rngs=rngs
+        )
         self.second = nnx.Linear(modes, width, rngs=rngs)
 
     def adapt(self, maps: Array) -> None:
-        """Start from the principal redshift modes of some input, each band with unit variance."""
+        """Start from the principal redshift modes of some input, and whiten what follows."""
         # Correlating neighbouring pixels keeps white noise out of the modes.
         covariance = jnp.einsum("bcikyx,bcjkyx->ij", maps[..., :-1, :-1], maps[..., 1:, 1:])
         vectors = jnp.linalg.eigh(covariance)[1][:, ::-1]
-        self.redshift[...] = vectors[:, : len(self.redshift[...])].T.astype(jnp.float32)
+        self.redshift.start[...] = vectors[:, : len(self.redshift())].T.astype(jnp.float32)
         rms = jnp.sqrt(jnp.mean(self._filter(maps)[0] ** 2, axis=(2, 3, 4)))
         self.gain[...] /= jnp.where(rms > 0, rms, 1).astype(jnp.float32)
+        # All moments rise and fall with the amplitude. What tells Omega_m from
+        # sigma8 is their small differences, which gradient descent is slow to find.
+        moments = jax.lax.collapse(self._moments(maps)[0], 0, 2).astype(jnp.float32)
+        variances, axes = jnp.linalg.eigh(jnp.cov(moments.T))
+        self.centre[...] = moments.mean(0)
+        self.whitening[...] = axes * jax.lax.rsqrt(variances + _FLOOR * variances[-1])[None]
 
     def __call__(self, maps: Array) -> Float[Array, "batch token 2 width"]:
         """Turn `(batch, 2, slice, block, ny, nx)` into a pair of tokens for each cell."""
+        first, second = self._moments(maps)
+        first = (first - self.centre[...][None, None]) @ self.whitening[...]
+        return jnp.stack([self.first(first), self.second(second)], axis=2)
+
+    def _moments(self, maps: Array) -> tuple[Array, Array]:
+        """The pooled units of E and the pooled squares of B, each `(batch, token, moment)`."""
         batch, _, _, blocks, ny, nx = maps.shape
         seen = jnp.any(maps[:, 0] != 0, axis=1).astype(maps.dtype)
         # Cells are normalised by the whole sample's area, so that their mean is the sample's.
@@ -76,22 +118,18 @@ class FilterStem(nnx.Module):
 
         def pool(x: Array) -> Array:
             sums = jnp.einsum("cybj,yi->bijc", jnp.tensordot(x * seen, columns, 1), rows)
-            return jnp.log1p(sums.reshape(batch, -1, len(x)) / area) - 0.5
+            return jnp.log1p(sums.reshape(batch, -1, len(x)) / area)
 
         bands, second = self._filter(maps)
         bands = jax.lax.collapse(bands, 0, 2)
-        linear, squared = (
-            jnp.tensordot(weights, bands, 1) + bias[:, None, None, None]
-            for weights, bias in zip(self.weights[...], self.bias[...], strict=True)
-        )
-        parts = jax.nn.relu(linear), squared**2, bands**2, seen
-        first = jnp.concatenate([pool(x) for x in parts], axis=-1)
-        return jnp.stack([self.first(first), self.second(pool(second**2))], axis=2)
+        linear = jnp.tensordot(self.rectified(), bands, 1) + self.bias()[:, None, None, None]
+        parts = jax.nn.relu(linear), jnp.tensordot(self.squared(), bands, 1) ** 2, seen
+        return jnp.concatenate([pool(x) for x in parts], axis=-1), pool(second**2)
 
     def _filter(self, maps: Array) -> tuple[Array, Array]:
         """Bands of E, `(mode, scale, y, sample x block, x)`, and B with no scale axis."""
         ny, nx = maps.shape[-2:]
-        first, second = jnp.einsum("mz,bczkyx->cmbkyx", self.redshift[...], maps)
+        first, second = jnp.einsum("mz,bczkyx->cmbkyx", self.redshift(), maps)
         if self.spin:
             phase = Patch((ny, nx), 1.0).spin_phase.conj().at[0, 0].set(0)[None, None, None]
             spectrum = jnp.fft.fft2(jax.lax.complex(first, second))

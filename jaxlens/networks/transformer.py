@@ -67,7 +67,7 @@ class ShearTransformer(nnx.Module):
         features: The length of the summary.
         modes: Combinations of slices that the embedding keeps.
         scales: Octaves of the stem's filters.
-        hidden: Units of the stem's layer on each pixel.
+        hidden: Rectified units of the stem's layer on each pixel.
         tokens_per_side: Each block becomes the square of this many tokens.
         width: The size of a token.
         heads: Attention heads; they must divide `width`.
@@ -84,9 +84,9 @@ class ShearTransformer(nnx.Module):
         features: int = 128,
         modes: int = 3,
         scales: int = 5,
-        hidden: int = 32,
+        hidden: int = 16,
         tokens_per_side: int = 2,
-        width: int = 48,
+        width: int = 64,
         heads: int = 4,
         depth: int = 2,
         rngs: nnx.Rngs,
@@ -151,7 +151,7 @@ class ShearTransformer(nnx.Module):
         for encoder in self.encoders:
             tokens = encoder(tokens)
         # The field is statistically homogeneous, so tokens carry no position.
-        features = nnx.gelu(self.summarise(tokens.mean(1)))
+        features = self.summarise(tokens.mean(1))
         mean, log_variance = jnp.stack([head(features) for head in self.heads], 1).transpose(
             2, 0, 1
         )

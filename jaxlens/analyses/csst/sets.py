@@ -27,7 +27,13 @@ def draw_parameters(key: Array, count: int) -> np.ndarray:
 
 @jax.jit
 def _draw(key: Array, mocks: Mocks, rows: Array, parameters: Array) -> Observation:
-    return jax.vmap(lambda row, p: mocks.draw(jax.random.fold_in(key, row), p))(rows, parameters)
+    # A CPU is fastest while the maps stay in its cache.
+    at_once = 4 if jax.default_backend() == "cpu" else len(rows)
+    return jax.lax.map(
+        lambda x: mocks.draw(jax.random.fold_in(key, x[0]), x[1]),
+        (rows, parameters),
+        batch_size=at_once,
+    )
 
 
 def simulate(
