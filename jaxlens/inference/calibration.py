@@ -144,11 +144,12 @@ def calibrate(
             )
             results.append(_summarise(theta[block], log_prob[block], *drawn))
     per_row = [np.concatenate(parts)[:rows] for parts in zip(*results, strict=True)]
+    credibility, ranks, mean, covariance, fom = per_row
 
     totals = np.bincount(np.unique(labels, return_inverse=True)[1], log_prob - log_prob.mean())
     error = math.sqrt(totals.var(ddof=1) * len(totals)) / rows if len(totals) > 1 else math.nan
     scores = float(log_prob.mean()), error, float(log_prior.mean())
-    return Calibration(log_prob, *per_row, *scores)
+    return Calibration(log_prob, credibility, ranks, mean, covariance, fom, *scores)
 
 
 def _finite(name: str, value: Values) -> Any:

@@ -6,6 +6,7 @@ before it finds the signal. Ridge regression finds the signal's directions at on
 
 import itertools
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -109,7 +110,7 @@ def _hold(values: Array, limits: np.ndarray | Array) -> Array:
     return jnp.clip(*jnp.broadcast_arrays(values, limits[0], limits[1]))
 
 
-def _tame(values: np.ndarray | Array) -> np.ndarray | Array:
+def _tame(values: Any) -> Any:
     """Leave [-3, 3] alone, and grow logarithmically beyond."""
     xp = np if isinstance(values, np.ndarray) else jnp
     core = xp.clip(values, -3, 3)

@@ -63,6 +63,12 @@ def prepare_simulations(
         weights = _importance_weights(theta, inside, prior, proposal)
     _compare_with_prior(theta[inside], weights[inside], prior, proposal is not None)
 
+    keep = _succeeded(x) & inside
+    weights = (weights[keep] / weights[keep].mean()).astype(x.dtype)
+    return Simulations(theta[keep], x[keep], labels[keep], weights)
+
+
+def _succeeded(x: np.ndarray) -> np.ndarray:
     finite = np.isfinite(x).all(axis=1)
     require(finite.any(), "x holds NaN or infinite values in every row")
     if not finite.all():
@@ -70,9 +76,7 @@ def prepare_simulations(
             f"dropped {np.sum(~finite)} of {len(x)} rows, whose x is NaN or infinite; "
             "the posterior is conditional on a simulation that succeeds"
         )
-    keep = finite & inside
-    weights = (weights[keep] / weights[keep].mean()).astype(x.dtype)
-    return Simulations(theta[keep], x[keep], labels[keep], weights)
+    return finite
 
 
 def _warn(message: str) -> None:

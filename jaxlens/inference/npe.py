@@ -71,7 +71,7 @@ def fit_npe(
 
     wide = x.shape[1] > _WIDE
     sizes = {"dimensions": values.shape[1], "conditions": conditions.shape[1]} | (flow or {})
-    options = {
+    options: dict[str, Any] = {
         "batch_size": min(256, max(32, len(rows[0]) // 16)),
         "validation_batch_size": min(len(rows[1]), 8192),
         "max_epochs": 300,

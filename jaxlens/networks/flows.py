@@ -32,9 +32,6 @@ class Flow(nnx.Module):
         width: Units in each hidden layer.
         blocks: Residual blocks of the embedding.
         rngs: Draws the initial weights.
-
-    Attributes:
-        config: The arguments other than `rngs`, for `jaxlens.storage.save_module`.
     """
 
     def __init__(
@@ -76,6 +73,7 @@ class Flow(nnx.Module):
 
     @property
     def config(self) -> dict[str, int]:
+        """The arguments other than `rngs`, for `jaxlens.storage.save_module`."""
         names = ("dimensions", "conditions", "bins", "layers", "width", "blocks")
         return {name: getattr(self, name) for name in names}
 

@@ -22,6 +22,7 @@ Module = TypeVar("Module", bound=nnx.Module)
 Loss = Callable[[Any, Any, Any, Any], Any]
 
 _ADAM = optax.scale_by_adam(b2=0.99)
+_MOST_BYTES_COPIED = 2**27
 
 
 class History(eqx.Module):
@@ -100,9 +101,9 @@ def train(
             new at each step, for noise and augmentation. Validation sees the same keys
             in every epoch.
         data: A pytree of arrays with rows first. JAX arrays are used where they are,
-            and NumPy arrays are put on the device once. If any leaf is something else
-            that can be indexed by sorted rows (`numpy.memmap`, an HDF5 data set), the
-            rows are read one batch at a time.
+            and NumPy arrays of up to 128 MB are put on the device once. If any leaf is
+            larger, or is something else that sorted rows can index (`numpy.memmap`, an
+            HDF5 data set), the rows are read one batch at a time.
         validation: Likewise; see `split_rows`.
         context: A pytree handed to `loss`, such as plans.
         batch_size: Rows in a step. Those left over sit out that epoch.
@@ -178,7 +179,7 @@ def train(
                 state, piece = descend(
                     params, state, part, batches, np.float32(rates[index]), settings, key, context
                 )
-                pieces.append(np.asarray(piece))
+                pieces.append(piece)
             losses = np.concatenate(pieces)
             if np.isnan(losses).all():
                 raise FloatingPointError(
@@ -237,8 +238,11 @@ def _report_failures(skipped: int, history: History) -> None:
         )
 
 
-def _in_memory(data: Any) -> bool:
-    return all(isinstance(a, Array) or type(a) is np.ndarray for a in jax.tree.leaves(data))
+def _fits_device(data: Any) -> bool:
+    return all(
+        isinstance(leaf, Array) or (type(leaf) is np.ndarray and leaf.nbytes <= _MOST_BYTES_COPIED)
+        for leaf in jax.tree.leaves(data)
+    )
 
 
 def _native(array: Any) -> Any:
@@ -248,12 +252,12 @@ def _native(array: Any) -> Any:
 
 
 def _resident(data: Any) -> Any:
-    return jax.device_put(jax.tree.map(_native, data)) if _in_memory(data) else data
+    return jax.device_put(jax.tree.map(_native, data)) if _fits_device(data) else data
 
 
 def _visit(data: Any, order: np.ndarray) -> Iterator[tuple[Any, np.ndarray, slice]]:
     """Yield arrays, the rows of each batch within them, and which batches those are."""
-    if _in_memory(data):
+    if _fits_device(data):
         yield data, order, slice(None)
         return
     leaves, structure = jax.tree.flatten(data)
