@@ -94,8 +94,9 @@ def test_summaries_do_not_memorise_a_simulation(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["two_moons", "gaussian_linear", "slcp"])
+@pytest.mark.parametrize("task", ["two_moons", "gaussian_linear"])
 def test_sbibm_moments(data_dir, task):
+    """SLCP has not converged at 10,000 simulations; the benchmark compares it with sbi."""
     from benchmarks import sbibm
 
     references = sbibm.read(task, "reference_posterior_samples.csv.bz2")
