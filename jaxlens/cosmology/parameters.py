@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxlens._arrays import Values, as_floating, is_traced, on_host, require
+from jaxlens._arrays import Values, as_floating, is_traced, nan_unless, on_host, require
 
 #: The closed range of each parameter, over which every quadrature here holds.
 _RANGES = {
@@ -102,7 +102,7 @@ class Cosmology(eqx.Module):
             valid = valid & (value == 0)
         Omega_m = other.Omega_m
         if is_traced(valid):
-            Omega_m = Omega_m * jnp.where(valid, 1.0, jnp.nan)
+            Omega_m = nan_unless(valid, jnp.asarray(Omega_m, float))
         return cls(Omega_m, other.sigma8, other.w0, other.h, other.Omega_b, other.n_s)
 
     def to_jax_cosmo(self) -> Any:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact
 
-from jaxlens._arrays import complex_dtype
 from jaxlens.geometry.base import ARCMIN, Geometry
 
 
@@ -110,23 +109,37 @@ class Patch(Geometry):
 
     @property
     def spectrum_ell(self) -> Float[Array, " nodes"]:
-        """The multipole of each mode: a square grid is not isotropic."""
-        return self.ell
+        """The multipoles of one quadrant of the Fourier plane: a square grid is not isotropic."""
+        rows, columns = self._quadrant
+        return jnp.hypot(*self.wavevectors)[:rows, :columns].ravel()
 
     def per_mode(self, spectrum: Array) -> Float[Array, "..."]:
-        """The spectrum itself."""
-        return spectrum
+        """Mirror the quadrant over the half plane."""
+        quadrant = spectrum.reshape(*spectrum.shape[:-1], *self._quadrant)
+        mirror = quadrant[..., (self.shape[0] - 1) // 2 : 0 : -1, :]
+        return self._half_plane(jnp.concatenate([quadrant, mirror], axis=-2))
 
     def correlation_from_spectrum(self, spectrum: Array) -> Float[Array, "..."]:
-        """The correlation at every pixel lag, flattened."""
-        modes = spectrum.astype(complex_dtype(spectrum.dtype))
-        lags = self.from_harmonic(modes) * (self._scale / self.pixel_area_sr)
-        return lags.reshape(*spectrum.shape[:-1], -1)
+        """The correlation at one quadrant of pixel lags, flattened."""
+        return self._cosine_sums(spectrum) / (self.pixel_area_sr * math.prod(self.shape))
 
     def spectrum_from_correlation(self, correlation: Array) -> Float[Array, "..."]:
         """Invert `correlation_from_spectrum`."""
-        lags = correlation.reshape(*correlation.shape[:-1], *self.shape)
-        return self.to_harmonic(lags).real * (self.pixel_area_sr / self._scale)
+        return self._cosine_sums(correlation) * self.pixel_area_sr
+
+    @property
+    def _quadrant(self) -> tuple[int, int]:
+        return self.shape[0] // 2 + 1, self.shape[1] // 2 + 1
+
+    def _cosine_sums(self, values: Array) -> Array:
+        """The Fourier transform of a function that is even in x and in y."""
+        quadrant = values.reshape(-1, *self._quadrant)
+        for n in self.shape[::-1]:
+            i = np.arange(n // 2 + 1)
+            copies = np.where(2 * i % n == 0, 1, 2)[:, None]
+            matrix = (copies * np.cos(2 * np.pi * np.outer(i, i) / n)).astype(values.dtype)
+            quadrant = jnp.matmul(quadrant, matrix, precision="highest").swapaxes(1, 2)
+        return quadrant.reshape(values.shape)
 
     @property
     def _scale(self) -> float:
