@@ -15,20 +15,17 @@ import numpy as np
 from astropy.io import fits
 from matplotlib.figure import Figure
 
-from jaxlens.geometry import Patch, smooth
-from jaxlens.geometry.projection import sky_to_pixel
-from jaxlens.lensing import convergence_from_shear
-from jaxlens.survey.catalogue import bin_catalogue
+import jaxlens as jl
 
 # The field is 82 arcmin wide; the empty margin keeps the FFT from wrapping round.
-PATCH = Patch((256, 256), pixel_arcmin=0.5)
+PATCH = jl.Patch((256, 256), pixel_arcmin=0.5)
 CENTRE = {"centre_ra_deg": 150.11, "centre_dec_deg": 2.23}
 SIGMA_ARCMIN = 1.0
 NOISE_MAPS = 200
 
 
 def mass_map(gamma):
-    return convergence_from_shear(smooth(gamma, PATCH, SIGMA_ARCMIN), PATCH)
+    return jl.convergence_from_shear(jl.smooth(gamma, PATCH, SIGMA_ARCMIN), PATCH)
 
 
 def analyse(folder):
@@ -36,11 +33,13 @@ def analyse(folder):
     ra, dec, e1, e2, weights = (
         fits.getdata(folder / f"{name}.fits") for name in ("ra", "dec", "e1", "e2", "nhweight_int")
     )
-    binned = bin_catalogue(ra, dec, e1, e2, PATCH, weights=weights, convention="treecorr", **CENTRE)
+    binned = jl.bin_catalogue(
+        ra, dec, e1, e2, PATCH, weights=weights, convention="treecorr", **CENTRE
+    )
     footprint = np.asarray(binned.weight > 0)
 
     groups = np.loadtxt(folder / "xray.txt", usecols=(1, 2), unpack=True)
-    rows, columns = np.rint(sky_to_pixel(*groups, PATCH, **CENTRE)).astype(int)
+    rows, columns = np.rint(jl.sky_to_pixel(*groups, PATCH, **CENTRE)).astype(int)
     observed = footprint[rows, columns]
     rows, columns = rows[observed], columns[observed]
 

@@ -15,14 +15,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
+
+from jaxlens.geometry.rings import pad_axis
+from jaxlens.geometry.staircase import CHUNK, depth_from, first_ell, stairs
 
 #: Degrees between restarts of the recurrence; float32 loses under 1e-6 over so many.
 SEGMENT = 32
-#: Orders that are regenerated together: few enough to stay in cache.
-CHUNK = 16
-#: A staircase of at most so many blocks covers the triangle of (l, m).
-_STAIRS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,22 +30,27 @@ class BlockShape:
 
     Attributes:
         theta: Colatitude of each ring.
-        m: The orders, padded to a multiple of `CHUNK`.
-        first_ell: The first degree of each order, of the same parity as m.
+        m: The orders.
+        depth: Degrees of each parity per order, counted down from the band limit.
         spin: 0 or 2.
         lmax: The band limit.
     """
 
     theta: np.ndarray
     m: np.ndarray
-    first_ell: np.ndarray
+    depth: int
     spin: int
     lmax: int
 
     @property
+    def first_ell(self) -> np.ndarray:
+        """The first degree of each order. It may lie below m, where rows are padding."""
+        return first_ell(self.m, self.depth, self.lmax)
+
+    @property
     def segments(self) -> int:
         """Restarts of the recurrence per order."""
-        return -(-(self.lmax + 1 - int(self.first_ell.min())) // SEGMENT)
+        return -(-2 * self.depth // SEGMENT)
 
     @property
     def helicities(self) -> np.ndarray:
@@ -54,32 +58,35 @@ class BlockShape:
         return np.array([[-2], [2]] if self.spin else [[0]])
 
     def numbers(self, *, stored: bool) -> int:
-        """How many numbers the block keeps, index and coefficients included."""
-        functions, restarts = len(self.helicities), self.m.size * self.segments
+        """How many numbers the block keeps."""
+        functions = len(self.helicities) * self.m.size
         if stored:
-            return restarts * SEGMENT * (functions * self.theta.size + 1)
-        return restarts * (2 * functions * self.theta.size + SEGMENT * (3 * functions + 1))
+            return functions * 2 * self.depth * self.theta.size
+        return functions * self.segments * (2 * self.theta.size + 3 * SEGMENT)
 
 
 def highest_order(theta: np.ndarray, lmax: int, dtype: np.dtype) -> int:
     """The largest m that matters on these rings at this precision."""
-    return min(lmax, int(lmax * np.sin(theta).max() + _margin(lmax, dtype)))
+    return min(lmax, int(lmax * _sine(theta) + _margin(lmax, dtype)))
+
+
+def _sine(theta: np.ndarray) -> float:
+    """The largest sin(theta); 1 in all of the belt, whose zones then share one compiled kernel."""
+    return 1.0 if np.cos(theta.min()) < 2 / 3 - 1e-9 else float(np.sin(theta).max())
 
 
 def _margin(lmax: int, dtype: np.dtype) -> float:
     """How far past m = l sin(theta) the functions take to decay below rounding."""
-    return 2 + (4 if dtype == np.float32 else 8) * lmax ** (1 / 3)
+    return 2 + (3.5 if dtype == np.float32 else 8) * lmax ** (1 / 3)
 
 
 def block_shapes(theta: np.ndarray, spin: int, lmax: int, dtype: np.dtype) -> list[BlockShape]:
-    """Cover the (l, m) that matter on these rings with a few rectangles."""
-    chunks = highest_order(theta, lmax, dtype) // CHUNK + 1
-    stairs = min(_STAIRS, -(-chunks // 6))
-    shapes = []
-    for m in np.array_split(np.arange(chunks * CHUNK).reshape(chunks, CHUNK), stairs):
-        m = m.ravel()
-        lowest = int((m[0] - _margin(lmax, dtype)) / np.sin(theta).max())
-        shapes.append(BlockShape(theta, m, np.maximum(m, lowest - (lowest + m) % 2), spin, lmax))
+    """The part of each rectangle of the `Layout` that matters on these rings."""
+    shapes, orders = [], (highest_order(theta, lmax, dtype) // CHUNK + 1) * CHUNK
+    for m in stairs(lmax):
+        if m[0] < orders:
+            lowest = max(int(m[0]), int((m[0] - _margin(lmax, dtype)) / _sine(theta)))
+            shapes.append(BlockShape(theta, m[m < orders], depth_from(lowest, lmax), spin, lmax))
     return shapes
 
 
@@ -112,6 +119,11 @@ def _coefficients(shape: BlockShape, ell: np.ndarray) -> np.ndarray:
     return np.stack([offset * started, slope * started, carry * started], axis=-4)
 
 
+def _odd_signs(functions: int) -> np.ndarray:
+    """Spin -2 in the north is spin +2 in the south, but for this sign at odd l + m."""
+    return np.array([[1.0], [-1.0]])[:functions]
+
+
 def _lowest_degree(shape: BlockShape) -> tuple[np.ndarray, np.ndarray]:
     """The first non-zero function of each order, as mantissa and power of two."""
     m, n = shape.m[:, None, None], shape.helicities
@@ -131,71 +143,87 @@ def _recur(shape: BlockShape, out: np.ndarray, *, stored: bool) -> None:
     versine = 2 * np.sin(shape.theta / 2) ** 2
     value, exponent = _lowest_degree(shape)
     rise = np.zeros_like(value)
-    run_up = -(-int((shape.first_ell - shape.m).max()) // SEGMENT)
+    run_up = max(-(-int((shape.first_ell - shape.m).max()) // SEGMENT), 0)
     degrees = np.arange(-run_up * SEGMENT, shape.segments * SEGMENT).reshape(-1, SEGMENT, 1)
     for segment, steps in enumerate(_coefficients(shape, shape.first_ell + degrees), -run_up):
         # Powers of two are kept apart, as sin(theta)^m underflows even float64.
         shift = np.frexp(abs(value) + abs(rise))[1]
         value, rise, exponent = np.ldexp(value, -shift), np.ldexp(rise, -shift), exponent + shift
         scale = np.ldexp((exponent > -300).astype(float), exponent)
+        scales = scale, scale * _odd_signs(len(shape.helicities))
         if segment >= 0 and not stored:
             out[:, 0, segment], out[:, 1, segment] = value * scale, rise * scale
-        for j, coefficients in enumerate(steps):
-            if segment >= 0 and stored:
-                np.multiply(value, scale, out=out[:, j % 2, j // 2, segment], casting="same_kind")
+        for j, coefficients in enumerate(steps, segment * SEGMENT):
+            if stored and 0 <= j < 2 * shape.depth:
+                np.multiply(value, scales[j % 2], out=out[:, j % 2, j // 2], casting="same_kind")
             value, rise = _step(value, rise, coefficients, versine)
 
 
 class LegendreBlock(eqx.Module):
-    """The functions of a range of m on a range of rings.
+    """The functions of a run of orders on a zone of rings.
 
     Attributes:
-        index: Where each (m, parity, degree) lies in healpy's packed layout; past
-            the end for padding.
         values: The table `(m, parity, degree, function x ring)`, or the restart
             states `(m, 2, segment, function, ring)`.
         coefficients: None for a table; else the recurrence's, `(m, SEGMENT, 3,
             segment, function, 1)`.
         versine: 1 - cos(theta) of each ring.
+        depth: Degrees of each parity, counted down from the band limit.
     """
 
-    index: Int[Array, "m 2 degree"]
     values: Float[Array, "..."]
     coefficients: Float[Array, "..."] | None
     versine: Float[Array, " ring"]
+    depth: int = eqx.field(static=True)
 
-    def synthesize(self, alm: Array) -> Array:
-        """Sum `(nalm, column)` over degrees, into `(m, parity, column, function x ring)`."""
-        rows = alm.at[self.index].get(mode="fill", fill_value=0)
-        return self._multiply(lambda table, x: _product(x, 2, table, 2), rows)
+    def synthesize(self, rectangle: Array, fields: int) -> Array:
+        """Sum a rectangle of the `Layout` over degrees.
 
-    def accumulate(self, alm: Array, sums: Array) -> Array:
-        """Add the adjoint of `synthesize` to `alm`; `sums` has its last two axes swapped."""
-        rows = self._multiply(lambda table, x: _product(table, 3, x, 2), sums)
-        return alm.at[self.index].add(rows, mode="drop")
+        One field gives `(m, parity, column, function x ring)`. Two fields are summed
+        over both parities, into the same shape with the field in place of the parity.
+        """
+        rows = rectangle[: len(self.values), :, -self.depth :]
+        if self.coefficients is not None:
+            rows = pad_axis(rows, 2, self.values.shape[2] * SEGMENT // 2)
+        sums = self._multiply(lambda table, x: _product(x, 2, table, 2), rows, fields)
+        return sums.reshape(len(sums), 2, -1, sums.shape[-1])
 
-    def _multiply(self, product: Callable[[Array, Array], Array], operand: Array) -> Array:
+    def accumulate(self, rectangle: Array, sums: Array, fields: int) -> Array:
+        """Add the transpose of `synthesize` to a rectangle."""
+        rows = self._multiply(lambda table, x: _product(table, 3, x, 3), sums, fields)
+        rows = rows.reshape(len(rows), 2, -1, rows.shape[-1])
+        orders = (0, len(rectangle) - len(rows), 0)
+        degrees = (rectangle.shape[2] - self.depth, self.depth - rows.shape[2], 0)
+        widths = orders, (0, 0, 0), degrees, (0, 0, 0)
+        return rectangle + jax.lax.pad(rows, jnp.zeros((), rows.dtype), widths)
+
+    def _multiply(self, product: Callable[..., Array], operand: Array, fields: int) -> Array:
+        def apply(*arrays: Array) -> Array:
+            return product(*(x.reshape(len(x), 2 // fields, -1, x.shape[-1]) for x in arrays))
+
         if self.coefficients is None:
-            return product(self.values, operand)
+            return apply(self.values, operand)
         chunks = jax.tree.map(
             lambda x: x.reshape(-1, CHUNK, *x.shape[1:]), (self.values, self.coefficients, operand)
         )
-        result = jax.lax.map(lambda c: product(self._regenerate(c[0], c[1]), c[2]), chunks)
-        return result.reshape(-1, *result.shape[2:])
+        result = jax.lax.map(lambda c: apply(self._regenerate(c[0], c[1]), c[2]), chunks)
+        return jax.lax.collapse(result, 0, 2)
 
     def _regenerate(self, states: Array, coefficients: Array) -> Array:
         """Run all segments of a chunk of orders side by side."""
         orders, _, segments, functions, rings = states.shape
         versine = self.versine.reshape(1, 1, 1, rings)
+        signs = _odd_signs(functions).astype(states.dtype)[None, None]
 
         def two_degrees(j: Any, carried: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             table, even, rise = carried
             steps = jax.lax.dynamic_slice_in_dim(coefficients, 2 * j, 2, axis=1)
             odd, rise = _step(even, rise, jnp.unstack(steps[:, 0], axis=1), versine)
-            table = jax.lax.dynamic_update_index_in_dim(table, jnp.stack([even, odd], 1), j, 2)
+            both = jnp.stack([even, odd * signs], axis=1)
+            table = jax.lax.dynamic_update_index_in_dim(table, both, j, 3)
             return table, *_step(odd, rise, jnp.unstack(steps[:, 1], axis=1), versine)
 
-        table = jnp.empty((orders, 2, SEGMENT // 2, segments, functions, rings), states.dtype)
+        table = jnp.empty((orders, 2, segments, SEGMENT // 2, functions, rings), states.dtype)
         table, *_ = jax.lax.fori_loop(
             0, SEGMENT // 2, two_degrees, (table, states[:, 0], states[:, 1])
         )
@@ -209,26 +237,15 @@ def _product(left: Array, left_axis: int, right: Array, right_axis: int) -> Arra
 
 
 def tabulate(shape: BlockShape, dtype: np.dtype, *, stored: bool) -> tuple[np.ndarray | None, ...]:
-    """Compute the fields of a `LegendreBlock` on the host."""
-    orders, segments, lmax = shape.m.size, shape.segments, shape.lmax
-    inner = (segments, len(shape.helicities), shape.theta.size)
-    values = np.empty((orders, 2, *((SEGMENT // 2, *inner) if stored else inner)), dtype)
+    """Compute the arrays of a `LegendreBlock` on the host."""
+    orders, length = shape.m.size, shape.depth if stored else shape.segments
+    values = np.empty((orders, 2, length, len(shape.helicities), shape.theta.size), dtype)
     for start in range(0, orders, 4 * CHUNK):
         part = slice(start, start + 4 * CHUNK)
-        rows = dataclasses.replace(shape, m=shape.m[part], first_ell=shape.first_ell[part])
-        _recur(rows, values[part], stored=stored)
-
-    offsets = np.arange(segments * SEGMENT).reshape(segments, SEGMENT)
-    coefficients = None
-    if stored:
-        values = values.reshape(orders, 2, segments * SEGMENT // 2, -1)
-    else:
-        steps = _coefficients(shape, shape.first_ell + offsets[..., None])
-        coefficients = steps.transpose(3, 1, 2, 0, 4, 5).astype(dtype, order="C")
-
-    m = shape.m[:, None, None]
-    ell = shape.first_ell[:, None, None] + offsets.reshape(segments, -1, 2).T.reshape(2, -1)
-    exists = (ell >= shape.spin) & (ell <= lmax)
-    index = np.where(exists, m * (2 * lmax + 1 - m) // 2 + ell, (lmax + 1) * (lmax + 2) // 2)
+        _recur(dataclasses.replace(shape, m=shape.m[part]), values[part], stored=stored)
     versine = (2 * np.sin(shape.theta / 2) ** 2).astype(dtype)
-    return index.astype(np.int32), values, coefficients, versine
+    if stored:
+        return values.reshape(orders, 2, length, -1), None, versine
+    offsets = np.arange(length * SEGMENT).reshape(length, SEGMENT, 1)
+    steps = _coefficients(shape, shape.first_ell + offsets).transpose(3, 1, 2, 0, 4, 5)
+    return values, steps.astype(dtype, order="C"), versine

@@ -15,7 +15,9 @@ from jaxtyping import Array, Complex, Float, Inexact, Int
 from jaxlens._arrays import complex_dtype, real_dtype
 from jaxlens.geometry import legendre, rings
 from jaxlens.geometry.base import Geometry
-from jaxlens.geometry.sphere_transform import Zone, transform
+from jaxlens.geometry.sphere_transform import transform
+from jaxlens.geometry.staircase import Layout
+from jaxlens.geometry.zone import Zone
 
 #: Jacobi steps that bring a band-limited round trip under 1e-4 at lmax = 2 nside.
 DEFAULT_ITERATIONS = 4
@@ -47,6 +49,7 @@ class Sphere(Geometry):
     lmax: int = eqx.field(static=True)
     zones: dict[int, tuple[Zone, ...]] = eqx.field(repr=False)
     degree: Int[Array, " nalm"] = eqx.field(repr=False)
+    layout: Layout = eqx.field(repr=False)
     polynomials: Float[Array, "ell lag"] = eqx.field(repr=False)
     lag_weights: Float[Array, " lag"] = eqx.field(repr=False)
 
@@ -72,6 +75,7 @@ class Sphere(Geometry):
             raise ValueError("dtype is float64, but JAX is in 32-bit mode: enable jax_enable_x64")
         with jax.ensure_compile_time_eval():
             self.zones = _build_zones(nside, lmax, sorted(set(spins)), dtype, memory_gb)
+            self.layout = Layout(lmax)
             self.degree = jax.device_put(np.triu_indices(lmax + 1)[1].astype(np.int32))
             tables = _gauss_legendre(lmax)
             self.polynomials, self.lag_weights = (jax.device_put(x.astype(dtype)) for x in tables)
@@ -185,6 +189,13 @@ class Sphere(Geometry):
     def _m_is_zero(self) -> Array:
         return jnp.arange(self.degree.size) <= self.lmax
 
+    def _defined_part(self, alm: Array, spin: int) -> Array:
+        """Drop the degrees below the spin, and the imaginary part at m = 0."""
+        exists = (self.degree >= spin)[None, None]
+        return jax.lax.complex(
+            alm.real * exists, alm.imag * (exists & ~self._m_is_zero[None, None])
+        )
+
     def _transform(self, x: Array, spin: int, fields: int, *, adjoint: bool) -> Array:
         if spin not in self.zones:
             raise ValueError(f"spin {spin} is needed, but this Sphere has spins={(*self.zones,)}")
@@ -195,8 +206,12 @@ class Sphere(Geometry):
                 'build it with dtype="float64", or cast the input'
             )
         x = x.astype(np.promote_types(x.dtype, self.dtype))
+        x = x if adjoint else self._defined_part(x, spin)
         sizes = (fields, self.lmax, *self.pixel_shape)
-        result = transform(x, self.zones[spin], adjoint=adjoint, spin=spin, sizes=sizes)
+        result = transform(
+            x, self.zones[spin], self.layout, adjoint=adjoint, spin=spin, sizes=sizes
+        )
+        result = self._defined_part(result, spin) if adjoint else result
         return result.astype(complex_dtype(precision) if adjoint or spin else precision)
 
 
@@ -210,14 +225,12 @@ def _build_zones(
     nside: int, lmax: int, spins: list[int], dtype: np.dtype, memory_gb: float | int
 ) -> dict[int, tuple[Zone, ...]]:
     """Tabulate every zone, storing Legendre blocks for as long as memory lasts."""
-    zones = rings.zone_rings(nside)
-    thetas = [rings.colatitude(nside, ring) for ring in zones]
-    shapes = {
-        (spin, zone): legendre.block_shapes(theta, spin, lmax, dtype)
-        for spin in spins
-        for zone, theta in enumerate(thetas)
-    }
-    flat = [shape for group in shapes.values() for shape in group]
+    zones = [(spin, ring) for spin in spins for ring in rings.zone_rings(nside, spin)]
+    shapes = [
+        legendre.block_shapes(rings.colatitude(nside, ring), spin, lmax, dtype)
+        for spin, ring in zones
+    ]
+    flat = [shape for group in shapes for shape in group]
     least = sum(shape.numbers(stored=False) for shape in flat) * dtype.itemsize
     spare = memory_gb * 1e9 - least
     if not spare >= 0:
@@ -232,18 +245,12 @@ def _build_zones(
         spare -= extra * stored[-1]
     with ThreadPoolExecutor(4) as pool:
         tables = pool.map(lambda s, keep: legendre.tabulate(s, dtype, stored=keep), flat, stored)
-        blocks = {
-            key: tuple(legendre.LegendreBlock(*jax.device_put(next(tables))) for _ in group)
-            for key, group in shapes.items()
-        }
-    fourier = [
-        rings.build_rings(nside, ring, legendre.highest_order(theta, lmax, dtype), dtype)
-        for ring, theta in zip(zones, thetas, strict=True)
-    ]
-    return {
-        spin: tuple(Zone(fourier[zone], blocks[spin, zone]) for zone in range(len(zones)))
-        for spin in spins
-    }
+        built: dict[int, tuple[Zone, ...]] = dict.fromkeys(spins, ())
+        for (spin, ring), group in zip(zones, shapes, strict=True):
+            mmax = legendre.highest_order(group[0].theta, lmax, dtype)
+            blocks = (legendre.LegendreBlock(*jax.device_put(next(tables)), s.depth) for s in group)
+            built[spin] += (Zone(rings.build_rings(nside, ring, mmax, dtype), tuple(blocks)),)
+    return built
 
 
 def _gauss_legendre(lmax: int) -> tuple[np.ndarray, np.ndarray]:

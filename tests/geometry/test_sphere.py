@@ -1,0 +1,200 @@
+import chex
+import healpy as hp
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import jaxlens as jl
+from benchmarks.harness import peak_error
+from benchmarks.reference import harmonic as reference
+
+
+def random_alm(lmax, seed=0):
+    """T, E and B of real fields."""
+    ell, m = hp.Alm.getlm(lmax)
+    real, imaginary = np.random.default_rng(seed).normal(size=(2, 3, ell.size))
+    return (real + 1j * imaginary * (m > 0)) * (ell >= np.array([[0], [2], [2]]))
+
+
+def errors_against_healpy(sky):
+    alm = random_alm(sky.lmax)
+    t, q, u = hp.alm2map(alm, sky.nside, sky.lmax)
+    analysed = hp.map2alm([t, q, u], sky.lmax, iter=0)
+    return [
+        peak_error(jl.alm_to_map(alm[0], sky), t),
+        peak_error(jl.alm_to_map(alm[1:], sky, spin=2), q + 1j * u),
+        peak_error(jl.map_to_alm(t, sky, iterations=0), analysed[0]),
+        peak_error(jl.map_to_alm(q + 1j * u, sky, spin=2, iterations=0), analysed[1:]),
+    ]
+
+
+def regenerated(sky):
+    blocks = [block for zones in sky.zones.values() for zone in zones for block in zone.blocks]
+    return np.mean([block.coefficients is not None for block in blocks])
+
+
+@pytest.fixture(scope="module")
+def sky():
+    return jl.Sphere(8)
+
+
+@pytest.mark.parametrize(
+    ("nside", "lmax", "dtype", "tolerance"),
+    [
+        (1, 2, "float64", 1e-12),
+        (4, 7, "float64", 1e-12),
+        (7, 20, "float32", 1e-5),
+        (8, 4, "float32", 1e-5),
+        (128, 383, "float64", 1e-11),
+    ],
+)
+def test_transforms_match_healpy(nside, lmax, dtype, tolerance):
+    with jax.enable_x64(dtype == "float64"):
+        assert max(errors_against_healpy(jl.Sphere(nside, lmax, dtype=dtype))) < tolerance
+
+
+def test_regenerated_blocks_match_healpy():
+    sky = jl.Sphere(128, 383, memory_gb=0.06)
+    assert 0.5 < regenerated(sky) < 1
+    assert max(errors_against_healpy(sky)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("nside", "lmax"), [(256, 512), (384, 768), (512, 1535)])
+def test_large_plans_match_healpy_within_their_memory(nside, lmax):
+    sky = jl.Sphere(nside, lmax)
+    assert sky.nbytes < 2.2e9
+    assert max(errors_against_healpy(sky)) < 1e-5
+
+
+def test_direct_sums_agree_with_healpy_and_with_us(sky):
+    alm = random_alm(16)
+    _, q, u = hp.alm2map(alm, 8, 16)
+    assert peak_error(reference.alm_to_map(alm[1:], 8, 16, 2), q + 1j * u) < 1e-12
+    for spin, pixels in ((0, q), (2, q + 1j * u)):
+        expected = reference.map_to_alm(pixels, 8, 16, spin)
+        assert peak_error(jl.map_to_alm(pixels, sky, spin, iterations=0), expected) < 1e-5
+
+
+def test_iterations_are_healpys(sky):
+    pixels = np.random.default_rng(1).normal(size=768)
+    assert peak_error(jl.map_to_alm(pixels, sky, iterations=3), hp.map2alm(pixels, 16)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_default_iterations_recover_a_pure_e_mode(sky, seed):
+    alm = random_alm(16, seed)[1:] * [[1], [0]]
+    gamma = jl.alm_to_map(alm, sky, spin=2)
+    recovered = jl.map_to_alm(gamma, sky, spin=2)
+    assert peak_error(recovered, alm) < 1e-4
+    assert peak_error(jl.alm_to_map(recovered, sky, spin=2), np.asarray(gamma)) < 1e-4
+
+
+def test_dipole_in_closed_form(sky):
+    cos_theta = hp.pix2vec(8, np.arange(768))[2]
+    np.testing.assert_allclose(jl.map_to_alm(cos_theta, sky)[1], np.sqrt(4 * np.pi / 3), 1e-5)
+
+
+def test_leading_axes_and_vmap_batch_alike(sky):
+    alm = np.stack([random_alm(16, seed)[1:] for seed in range(6)]).reshape(2, 3, 2, -1)
+    expected = [hp.alm2map_spin(list(a), 8, 2, 16) for a in alm.reshape(6, 2, -1)]
+    expected = np.array([q + 1j * u for q, u in expected]).reshape(2, 3, -1)
+    assert peak_error(jl.alm_to_map(alm, sky, 2), expected) < 1e-5
+    mapped = jax.vmap(lambda a: jl.alm_to_map(a, sky, 2), in_axes=1, out_axes=1)(alm)
+    assert peak_error(mapped, expected) < 1e-5
+    assert jl.alm_to_map(alm[:0], sky, 2).shape == (0, 3, 768)
+
+
+@pytest.mark.parametrize("spin", [0, 2])
+def test_gradients_in_both_modes(spin):
+    with jax.enable_x64():
+        sky, alm = jl.Sphere(2, dtype="float64"), jnp.asarray(random_alm(4))
+
+        def bent(alm):
+            return jl.map_to_alm(jl.alm_to_map(alm, sky, spin) ** 2, sky, spin, iterations=0)
+
+        check_grads(jax.jit(bent), (alm[1:] if spin else alm[0],), order=1)
+
+
+def test_new_maps_and_a_new_plan_do_not_retrace(sky):
+    chex.clear_trace_counter()
+    analyse = jax.jit(chex.assert_max_traces(lambda x, s: jl.map_to_alm(x, s, 0, 0), n=1))
+    first, second = analyse(np.ones(768), sky), analyse(np.full(768, 2.0), jl.Sphere(8))
+    np.testing.assert_allclose(second[0], 2 * first[0], 1e-6)
+
+
+def lowered(sky, platform):
+    kappa = jax.ShapeDtypeStruct(sky.pixel_shape, "float32")
+    traced = jax.jit(jl.shear_from_convergence).trace(kappa, sky)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_program_hardly_grows_with_nside(sky):
+    assert lowered(jl.Sphere(64), "cpu").count("\n") <= 2 * lowered(sky, "cpu").count("\n")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_products_are_exact_and_nothing_calls_back(sky, platform):
+    text = lowered(sky, platform)
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all("HIGHEST, HIGHEST" in line for line in products)
+    assert "callback" not in text
+
+
+def test_precision_follows_the_input():
+    with jax.enable_x64():
+        single, double = jl.Sphere(2), jl.Sphere(2, dtype="float64")
+        assert jl.map_to_alm(np.ones(48, "float32"), double, iterations=1).dtype == "complex64"
+        assert jl.map_to_alm(np.ones(48), double, iterations=1).dtype == "complex128"
+        with pytest.raises(ValueError, match='build it with dtype="float64"'):
+            jl.map_to_alm(np.ones(48), single)
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i4", "uint8"])
+def test_foreign_byte_orders_and_integers(sky, dtype):
+    pixels = np.arange(768) % 100
+    expected = jl.map_to_alm(pixels.astype("float32"), sky)
+    np.testing.assert_array_equal(jl.map_to_alm(pixels.astype(dtype), sky), expected)
+
+
+def test_white_modes_have_unit_power(sky):
+    modes = np.asarray(sky.white_modes(jax.random.key(0), (2000,), "float32"))
+    np.testing.assert_allclose(np.mean(abs(modes) ** 2, axis=0), 1, rtol=0.12)
+    assert not modes[:, :17].imag.any()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: jl.Sphere(0), "nside must be an integer"),
+        (lambda s: jl.Sphere(8.5), "nside must be an integer"),
+        (lambda s: jl.Sphere(8, 24), "lmax must be an integer from 0 to 23"),
+        (lambda s: jl.Sphere(8, spins=(1,)), "spins may hold only"),
+        (lambda s: jl.Sphere(8, dtype="float64"), "32-bit mode"),
+        (lambda s: jl.Sphere(4096), "needs at least .* GB"),
+        (lambda s: jl.map_to_alm(np.ones(100), s), "maps has shape .* no HEALPix size"),
+        (lambda s: jl.map_to_alm(np.ones(192), s), r"maps has shape \(192,\).*768"),
+        (lambda s: jl.map_to_alm(np.ones(768), s, spin=2), "maps must be complex"),
+        (lambda s: jl.map_to_alm(np.ones(768, complex), s), "maps is complex"),
+        (lambda s: jl.map_to_alm(np.ones(768), s, spin=1), "spin must be 0 or 2"),
+        (lambda s: jl.map_to_alm(np.ones(768), s, iterations=-1), "iterations must be"),
+        (lambda s: jl.alm_to_map(np.ones(5), s), r"alm has shape \(5,\).*153"),
+        (lambda s: jl.alm_to_map(np.ones(153), s, spin=2), r"\(2, 153\)"),
+        (lambda s: jl.alm_to_map(np.ones(153), jl.Sphere(8, spins=(2,))), "spin 0 is needed"),
+        (lambda s: s.per_mode(jnp.ones(5)), "5 multipoles, but lmax = 16"),
+    ],
+)
+def test_bad_input_is_named(sky, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(sky)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, hp.UNSEEN, np.ma.masked])
+def test_bad_pixels_raise(sky, bad):
+    pixels = np.ma.ones(768)
+    pixels[7] = bad
+    with pytest.raises(ValueError, match="maps holds NaN, infinite, UNSEEN or masked"):
+        jl.map_to_alm(pixels, sky)
