@@ -17,15 +17,16 @@ import jaxlens as jl
 LOW = jnp.array([0.15, 0.5, -1.25, 0.65, 0.04, 0.93])
 HIGH = jnp.array([0.45, 1.3, -0.75, 0.75, 0.05, 1.0])
 Z_EDGES = jnp.array([0, 0.2, 0.45, 0.75, 1.15, 1.6, 2.15, 2.8, 3.6])
-FIELD, BLOCK = jl.Patch((48, 48), pixel_arcmin=12), jl.Patch((32, 32), pixel_arcmin=12)
+FIELD, BLOCK = jl.Patch((96, 96), pixel_arcmin=12), jl.Patch((32, 32), pixel_arcmin=12)
 
 
 def observe(key, parameters, survey, plan):
     """Four masked blocks of sky: the network's input, and the 360 numbers of xi+-."""
     keys, cosmo = jax.random.split(key, 4), jl.Cosmology(*parameters)
-    delta = jl.draw_lognormal(keys[0], jl.lognormal_model(cosmo, Z_EDGES, FIELD), FIELD, (4,))
-    kappa = jl.born_convergence(cosmo, delta.swapaxes(0, 1), Z_EDGES, survey.nz).swapaxes(0, 1)
-    gamma = jl.random_crop(keys[1], jl.shear_from_convergence(kappa, FIELD), BLOCK.shape)
+    delta = jl.lognormal_shells(keys[0], cosmo, Z_EDGES, FIELD)
+    gamma = jl.shear_from_convergence(jl.born_convergence(cosmo, delta, Z_EDGES, survey.nz), FIELD)
+    quarters = gamma.reshape(-1, 2, 48, 2, 48).transpose(1, 3, 0, 2, 4).reshape(4, -1, 48, 48)
+    gamma = jl.random_crop(keys[1], quarters, BLOCK.shape)
     mask = jl.random_mask(keys[2], BLOCK, (4,))
     gamma = jl.denoise_shear(jl.add_shape_noise(keys[3], gamma, survey, BLOCK), BLOCK, mask)
     xi = jl.shear_correlation(gamma, plan, mask[:, None]).pool().vector

@@ -54,7 +54,7 @@ def map_to_alm(
         maps: Real maps, or for spin 2 complex ones, in RING order.
         sky: The geometry. On a `Patch` the coefficients are its Fourier modes.
         spin: 0 or 2.
-        iterations: Jacobi steps on the sphere, as healpy's `iter`. The default, 4,
+        iterations: Jacobi steps on the sphere, as healpy's `iter`. The default, 5,
             recovers a band-limited map to 1e-4 at lmax = 2 nside; 0 is plain
             quadrature. Each step costs two more transforms.
 

@@ -19,8 +19,8 @@ from jaxlens.geometry.sphere_transform import transform
 from jaxlens.geometry.staircase import Layout
 from jaxlens.geometry.zone import Zone
 
-#: Jacobi steps that bring a band-limited round trip under 1e-4 at lmax = 2 nside.
-DEFAULT_ITERATIONS = 4
+#: Jacobi steps that bring a band-limited round trip under 1e-4 at lmax = 2 nside, from nside 2 on.
+DEFAULT_ITERATIONS = 5
 
 
 class Sphere(Geometry):

@@ -37,7 +37,7 @@ def test_a_point_spreads_into_a_gaussian_of_the_stated_width():
 
 def test_sphere_matches_healpy_for_both_spins(sky):
     t, q, u = np.random.default_rng(1).normal(size=(3, 3072))
-    expected = hp.smoothing([t, q, u], sigma=np.radians(5), lmax=32, iter=4)
+    expected = hp.smoothing([t, q, u], sigma=np.radians(5), lmax=32, iter=5)
     assert peak_error(jl.smooth(t, sky, 300), expected[0]) < 1e-5
     assert peak_error(jl.smooth(q + 1j * u, sky, 300), expected[1] + 1j * expected[2]) < 1e-5
 

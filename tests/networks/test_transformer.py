@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +7,8 @@ from flax import nnx
 
 import jaxlens as jl
 from benchmarks.harness import peak_error
-from benchmarks.reference import harmonic, transformer as reference
+from benchmarks.reference import harmonic
+from benchmarks.reference import transformer as reference
 
 SMALL = {"slices": 3, "modes": 2, "scales": 3, "hidden": 4, "width": 8, "heads": 2, "depth": 1}
 
@@ -105,3 +108,10 @@ def test_bad_input_is_named(network):
         jl.transformer_loss(network, maps, theta[:1])
     with pytest.raises(ValueError, match="must divide"):
         jl.ShearTransformer(width=10, rngs=nnx.Rngs(0))
+
+
+def test_a_file_of_the_first_format_gives_its_features():
+    folder = Path(__file__).parent / "references"
+    network = jl.ShearTransformer.load(folder / "transformer_v1.npz")
+    with np.load(folder / "transformer_v1_output.npz") as stored:
+        assert peak_error(network(stored["maps"]).features, stored["features"]) < 1e-4

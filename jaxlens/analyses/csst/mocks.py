@@ -85,9 +85,10 @@ class Mocks(eqx.Module):
             pixels = min(pixels, max(16, 8 * math.ceil(3 * like.nside / nyquist_per_pixel / 8)))
             self.band_limit = int(min(1.5 * like.nside, 2 / 3 * nyquist_per_pixel * pixels))
         self.crop = Patch((pixels, pixels), _CROP_ARCMIN / pixels)
-        self.field = Patch((size.field_pixels,) * 2, self.crop.pixel_arcmin)
+        self.field = Patch((min(size.field_pixels, 8 * pixels),) * 2, self.crop.pixel_arcmin)
         self.survey = csst_survey(subsets=size.subsets, z_max=None if like is None else depth)
-        steps = np.expm1(np.linspace(0, np.log1p(depth), size.shells + 1))
+        # Thinner shells nearby keep the spectra of the lowest bin close to Limber's.
+        steps = np.expm1(np.linspace(0, 1, size.shells + 1) ** 1.3 * np.log1p(depth))
         self.z_edges = jax.device_put(np.append(steps[:-1], depth))
         self.window = None
         if like is not None:
@@ -100,9 +101,13 @@ class Mocks(eqx.Module):
         shells_key, crop_key = jax.random.split(key)
         cosmo = Cosmology(*parameters)
         model = lognormal_model(cosmo, self.z_edges, self.field, window=self.window)
-        delta = draw_lognormal(shells_key, model, self.field, (_BLOCKS,))
+        gamma = shear_from_convergence(draw_lognormal(shells_key, model, self.field), self.field)
+        # The blocks are quarters of one field. A small periodic field for each would lack
+        # large-scale shear and favour its axes, and so bias Omega_m on a real sky.
+        half = self.field.shape[0] // 2
+        quarters = gamma.reshape(-1, 2, half, 2, half).transpose(1, 3, 0, 2, 4)
+        gamma = random_crop(crop_key, jax.lax.collapse(quarters, 0, 2), self.crop.shape)
         # Born is linear, so it can act last, on the shear of each shell's crop.
-        gamma = random_crop(crop_key, shear_from_convergence(delta, self.field), self.crop.shape)
         parts = jnp.stack([gamma.real, gamma.imag]).transpose(2, 0, 1, 3, 4)
         parts = born_convergence(cosmo, parts, self.z_edges, self.survey.nz)
         return jax.lax.complex(parts[:, 0], parts[:, 1]).swapaxes(0, 1)

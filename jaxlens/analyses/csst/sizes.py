@@ -9,7 +9,8 @@ class Size:
 
     Attributes:
         crop_pixels: Pixels along the 6.4 degree side of an observed block.
-        field_pixels: Pixels along the periodic field that a mock block is cropped from.
+        field_pixels: Pixels along the periodic field whose quarters the blocks are
+            cropped from: an even number, at least twice `crop_pixels`.
         shells: Lognormal shells along the line of sight.
         subsets: Redshift slices in each of the four photo-z bins.
         training: Cosmologies that train the Transformer.
@@ -38,7 +39,7 @@ class Size:
 SIZES = {
     "quick": Size(
         crop_pixels=32,
-        field_pixels=48,
+        field_pixels=96,
         shells=8,
         subsets=4,
         training=4800,
@@ -51,7 +52,7 @@ SIZES = {
     ),
     "full": Size(
         crop_pixels=64,
-        field_pixels=128,
+        field_pixels=256,
         shells=24,
         subsets=8,
         training=16384,

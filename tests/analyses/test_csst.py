@@ -1,0 +1,134 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+
+import jaxlens as jl
+from jaxlens.analyses import cli, report
+from jaxlens.analyses.csst import FIDUCIAL, PRIOR, SIZES, Mocks
+from jaxlens.analyses.csst.sets import draw_parameters, simulate
+from jaxlens.analyses.s8 import InS8
+
+TINY = dataclasses.replace(
+    SIZES["quick"], crop_pixels=16, field_pixels=32, training=128, validation=16, flow=384, test=128
+)
+FIGURES = ["corner.png", "loss.png", "maps.png", "pit.png", "predictions.png"]
+MODELS = ["posterior_transformer.npz", "posterior_xi.npz", "transformer.npz"]
+
+
+def run(out, *options):
+    cli.main(["run", "csst", "--out", str(out), *options])
+    return json.loads((out / "results.json").read_text())
+
+
+def test_the_full_size_has_the_papers_shapes():
+    sample = jax.eval_shape(Mocks.draw, Mocks(SIZES["full"]), jax.random.key(0), np.array(FIDUCIAL))
+    assert sample.maps.shape == (2, 16, 4, 64, 64)
+    assert sample.xi.shape == (360,)
+
+
+def test_all_six_parameters_fill_the_prior():
+    parameters = draw_parameters(jax.random.key(0), 2000)
+    extremes = np.stack([parameters.min(0), parameters.max(0)], axis=1)
+    np.testing.assert_allclose(extremes, list(PRIOR.values()), rtol=0.01)
+
+
+def test_the_density_in_s8_is_normalised():
+    prior = InS8(jl.Prior.from_numpyro(dist.Uniform(np.array([0.15, 0.5]), np.array([0.45, 1.3]))))
+    omega, s8 = np.meshgrid(np.arange(0.1505, 0.45, 0.001), np.arange(0.2, 1.8, 0.002))
+    mass = np.exp(prior.log_prob(np.stack([omega, s8], axis=-1))) * 0.001 * 0.002
+    np.testing.assert_allclose(mass.sum(), 1, rtol=1e-3)
+    mean_root = (0.45**1.5 - 0.15**1.5) / (1.5 * 0.3 * 0.3**0.5)
+    np.testing.assert_allclose((mass * s8).sum(), 0.9 * mean_root, rtol=1e-3)
+
+
+def test_an_overconfident_summary_is_not_recommended():
+    summaries = {
+        "honest": {"calibrated": True, "log_posterior": 3.0, "fom": 500},
+        "overfitted": {"calibrated": False, "log_posterior": 3.1, "fom": 9000},
+        "weak": {"calibrated": True, "log_posterior": 2.0, "fom": 600},
+    }
+    assert report.recommend(summaries) == "honest"
+
+
+@pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
+def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(SIZES, "quick", TINY)
+    results = run(tmp_path)
+    assert sorted(p.name for p in tmp_path.iterdir()) == sorted([*FIGURES, *MODELS, "results.json"])
+    assert results["parameters"] == ["Omega_m", "S8"]
+    np.testing.assert_allclose(results["truth"], [0.3062, 0.7615 * (0.3062 / 0.3) ** 0.5], 1e-6)
+    assert report.table(results) in capsys.readouterr().out
+    for summary in results["summaries"].values():
+        assert summary["log_posterior"] > summary["log_prior"] + 0.5
+        np.testing.assert_allclose(
+            summary["fom"], np.linalg.det(summary["covariance"]) ** -0.5, 1e-3
+        )
+
+    # The saved models analyse new mocks, each of which depends on its row alone.
+    network = jl.ShearTransformer.load(tmp_path / "transformer.npz")
+    posterior = jl.NeuralPosterior.load(tmp_path / "posterior_transformer.npz")
+    parameters, mocks = draw_parameters(jax.random.key(1), 40), Mocks(TINY)
+    maps, fewer = (
+        simulate(jax.random.key(2), mocks, rows, lambda sample: sample.maps, 16, None)
+        for rows in (parameters, parameters[:19])
+    )
+    np.testing.assert_array_equal(maps[:19], fewer)
+    scores = posterior.log_prob(parameters[:, :2], network(maps).features)
+    assert np.median(scores) > -np.log(0.3 * 0.8) + 0.5
+
+
+def test_mocks_have_the_correlations_of_the_nbody_sky(data_dir):
+    shells = jl.io.read_shells(data_dir / "nbody" / "run_a")
+    mocks = Mocks(SIZES["quick"], shells)
+    assert (mocks.band_limit, round(float(mocks.z_edges[-1]), 2)) == (192, 1.31)
+
+    def correlate(gamma):
+        return jl.shear_correlation(gamma.mean(-3, keepdims=True), mocks.plan).pool()
+
+    truth = np.array([0.3, 0.8, -1, 0.7, 0.047, 0.965])
+    keys = jax.random.split(jax.random.key(0), 200)
+    expected = jax.lax.map(lambda key: correlate(mocks.shear(key, truth)), keys)
+    observed = correlate(mocks.shear_of_shells(jax.random.key(1), shells))
+    assert observed.xi_plus.shape == (27, 1, 5)
+    for name in ("xi_plus", "xi_minus"):
+        sky, mock = (np.asarray(getattr(xi, name)) for xi in (observed, expected))
+        error = np.hypot(sky.std(0) / 27**0.5, mock.std(0) / 200**0.5)
+        np.testing.assert_array_less(abs(sky.mean(0) - mock.mean(0)), 3 * error)
+
+
+def test_results_are_never_overwritten(tmp_path, capsys):
+    (tmp_path / "results.json").write_text("earlier")
+    with pytest.raises(SystemExit) as stop:
+        run(tmp_path)
+    assert stop.value.code == 1
+    assert "is not empty" in capsys.readouterr().err
+    assert (tmp_path / "results.json").read_text() == "earlier"
+
+
+def test_a_missing_run_is_named_without_a_traceback(tmp_path):
+    command = [sys.executable, "-m", "jaxlens", "run", "csst", "--observe", "nowhere"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert result.stderr.endswith("jaxlens: path nowhere does not exist\n")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("nbody", [False, True])
+def test_the_quick_size_is_calibrated_and_informative(tmp_path, request, nbody):
+    folder = request.getfixturevalue("data_dir") / "nbody" / "run_a" if nbody else None
+    results = run(tmp_path, *(["--observe", str(folder)] if nbody else []))
+    for summary in results["summaries"].values():
+        assert abs(summary["coverage_68"] - 0.68) < 0.05
+        assert abs(summary["coverage_95"] - 0.95) < 0.05
+        assert summary["log_posterior"] > summary["log_prior"] + 1
+        assert summary["fom"] > 3 * results["prior"]["fom"]
+        if nbody:
+            assert sum(group["credibility"] < 0.95 for group in summary["groups"]) >= 23

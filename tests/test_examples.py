@@ -1,0 +1,39 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_quickstart():
+    names = runpy.run_path(str(EXAMPLES / "quickstart.py"))
+    assert names["recovered"].imag.std() < 1e-4 * names["recovered"].real.std()
+    np.testing.assert_allclose(names["slope"][1], (names["xi"][2] - names["xi"][0]) / 0.02, 0.01)
+
+
+@pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
+def test_csst_analysis():
+    scores = runpy.run_path(str(EXAMPLES / "csst_analysis.py"))["main"](256)
+    assert scores.keys() == {"xi", "transformer"}
+    assert min(scores.values()) > 0.5
+
+
+def test_born_convergence_of_nbody_shells_matches_limber(data_dir):
+    ratios = runpy.run_path(str(EXAMPLES / "nbody_limber.py"))["main"](data_dir / "nbody" / "run_a")
+    np.testing.assert_allclose(ratios, 1, atol=0.05)
+
+
+def test_importing_changes_no_setting_and_loads_no_optional_weight():
+    script = """
+import sys, jax, flax.nnx, equinox
+before = dict(jax.config.values)
+import jaxlens
+assert before == jax.config.values
+print(sorted({"healpy", "astropy", "jax_cosmo", "matplotlib", "numpyro"} & sys.modules.keys()))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert result.stdout.strip() == b"[]"
