@@ -54,7 +54,7 @@ def interpolation_error(rng, ducc0, nside=128):
         alm, gamma = random_shear(rng, nside, (int(ratio * nside),) * 2)
         expected, row = exact(alm), f"  {ratio:<9}"
         for plan in plans.values():
-            actual = np.asarray(cut_patches(gamma, plan)).reshape(expected.shape)
+            actual = np.asarray(cut_patches(gamma, plan, spin=2)).reshape(expected.shape)
             error, size = (
                 np.linalg.norm(x) / np.linalg.norm(expected) for x in (actual - expected, actual)
             )
@@ -76,7 +76,7 @@ def cutting(rng, ducc0, nside=256, count=16):
         rivals["ducc0, from alm"] = lambda: np.stack([exact(a.astype(np.complex64)) for a in alms])
     compare(
         f"Cut them from {count} shear maps, nside {nside}, lmax {nside}",
-        lambda: cut_patches(on_device, plan).reshape(count, 108, 32, 32),
+        lambda: cut_patches(on_device, plan, spin=2).reshape(count, 108, 32, 32),
         rivals,
         budget_s=8,
     )
@@ -85,7 +85,7 @@ def cutting(rng, ducc0, nside=256, count=16):
 def symmetries(rng):
     maps = rng.standard_normal((64, 12, 32, 64), np.float32).view(np.complex64)
     index = np.arange(64) % 8
-    batched, on_device = jax.jit(jax.vmap(apply_symmetry)), jnp.asarray(maps)
+    batched, on_device = jax.jit(jax.vmap(lambda *a: apply_symmetry(*a, spin=2))), jnp.asarray(maps)
     compare(
         "Symmetries of 64 samples of 12x32x32 shear",
         lambda: batched(on_device, index),

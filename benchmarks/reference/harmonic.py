@@ -2,6 +2,7 @@
 
 import healpy as hp
 import numpy as np
+from scipy.ndimage import gaussian_filter
 from scipy.special import eval_jacobi, gammaln
 
 
@@ -79,14 +80,15 @@ def patch_convergence(gamma):
 
 def patch_smooth(maps, pixel_arcmin, sigma_arcmin, mask=None):
     """Periodic with no mask; else zero-padded and divided by the smoothed mask."""
-    ny, nx = maps.shape[-2:]
-    shape = (ny, nx) if mask is None else (2 * ny, 2 * nx)
-    ell = abs(_wavevectors(shape, pixel_arcmin))
-    kernel = np.mean([np.exp(-((ell * np.radians(s / 60)) ** 2) / 2) for s in sigma_arcmin], 0)
+    if mask is None:
+        ell, sigma = abs(_wavevectors(maps.shape[-2:], pixel_arcmin)), np.radians(sigma_arcmin) / 60
+        kernel = np.mean([np.exp(-((ell * s) ** 2) / 2) for s in sigma], axis=0)
+        return np.fft.ifft2(np.fft.fft2(maps) * kernel)
 
     def convolve(x):
-        return np.fft.ifft2(np.fft.fft2(x, shape) * kernel)[..., :ny, :nx]
+        options = {"mode": "constant", "truncate": 5.5, "axes": (-2, -1)}
+        return sum(gaussian_filter(x, s / pixel_arcmin, **options) for s in sigma_arcmin)
 
-    if mask is None:
-        return convolve(maps)
-    return np.where(mask > 0, convolve(maps * mask) / np.where(mask > 0, convolve(mask), 1), 0)
+    return np.where(
+        mask > 0, convolve(maps * mask) / np.where(mask > 0, convolve(1.0 * mask), 1), 0
+    )

@@ -22,7 +22,7 @@ def describe_posterior(samples: Any, credibility: Any = None) -> dict[str, Any]:
 
 def describe_calibration(held_out: Calibration) -> dict[str, Any]:
     """How a summary does on held-out mocks."""
-    coverage = [float(x) for x in held_out.coverage([0.68, 0.95])]
+    coverage = [float(held_out.coverage(level)) for level in (0.68, 0.95)]
     return {
         "log_posterior": held_out.log_posterior,
         "log_posterior_error": held_out.log_posterior_error,

@@ -13,6 +13,17 @@ from jaxlens._arrays import Values, as_floating
 ARCMIN = math.pi / 10800
 
 
+def require_spin(maps: Any, spin: Any) -> None:
+    """Refuse to guess whether complex maps are shear or kappa_E + i kappa_B."""
+    if maps.dtype.kind == "c" and spin != 2:
+        raise ValueError(
+            "maps is complex: pass spin=2 if it is shear. If it is kappa_E + i kappa_B, "
+            "pass its real and imaginary parts as real maps"
+        )
+    if maps.dtype.kind != "c" and spin not in (None, 0):
+        raise ValueError(f"spin is {spin}, but maps is real: shear is g1 + 1j * g2")
+
+
 class Geometry(eqx.Module):
     """A pixelised sky with an orthonormal harmonic basis.
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact, Int, UInt32
 
 from jaxlens._arrays import Values, as_floating, require, require_good_pixels
+from jaxlens.geometry.base import require_spin
 from jaxlens.geometry.interpolation import RingStencil, fixed_longitude
 from jaxlens.geometry.patch import Patch
 from jaxlens.geometry.projection import pixel_positions, shear_rotation, sky_positions
@@ -87,7 +88,7 @@ class PatchCutter(eqx.Module):
         )
 
 
-def cut_patches(maps: Values, plan: PatchCutter) -> Inexact[Array, "..."]:
+def cut_patches(maps: Values, plan: PatchCutter, *, spin: Any = None) -> Inexact[Array, "..."]:
     """Sample HEALPix maps at the pixel centres of flat patches.
 
     Real maps are scalars. Complex maps are shear: each pixel of the stencil is
@@ -107,6 +108,7 @@ def cut_patches(maps: Values, plan: PatchCutter) -> Inexact[Array, "..."]:
     Args:
         maps: `(..., npix)` in RING order.
         plan: The centres and the patch.
+        spin: Must be 2 for complex maps, to confirm that they are shear.
 
     Returns:
         `(..., *centres, ny, nx)`, where `centres` is the shape of the plan's `ra_deg`.
@@ -117,6 +119,7 @@ def cut_patches(maps: Values, plan: PatchCutter) -> Inexact[Array, "..."]:
         (3, 2, 4, 6)
     """
     maps = as_floating("maps", maps)
+    require_spin(maps, spin)
     nside = plan.stencil.nside
     require(
         maps.shape[-1:] == (12 * nside**2,),

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Complex, Inexact
 
 from jaxlens._arrays import Values, as_floating, complex_dtype, real_dtype, require_good_pixels
-from jaxlens.geometry.base import Geometry
+from jaxlens.geometry.base import Geometry, require_spin
+from jaxlens.geometry.patch import Patch
 
 
 def _check_spin(spin: Any) -> None:
@@ -78,7 +79,7 @@ def scale_modes(modes: Array, factor: Array) -> Array:
 
 
 def filter_maps(
-    maps: Values, geometry: Geometry, transfer: Values, iterations: Any = None
+    maps: Values, geometry: Geometry, transfer: Values, iterations: Any = None, *, spin: Any = None
 ) -> Inexact[Array, "..."]:
     """Multiply each harmonic mode of some maps by a real number.
 
@@ -87,8 +88,11 @@ def filter_maps(
         geometry: Where they live. A `Patch` is taken as periodic.
         transfer: One factor for each of `geometry.ell`.
         iterations: As in `map_to_alm`.
+        spin: Must be 2 for complex maps on the sphere, to confirm that they are shear.
     """
     maps, transfer = geometry.as_maps("maps", maps), as_floating("transfer", transfer)
+    if not isinstance(geometry, Patch):  # where isotropic filters treat both spins alike
+        require_spin(maps, spin)
     expected = jax.eval_shape(lambda g: g.ell, geometry).shape
     if transfer.shape != expected or transfer.dtype.kind == "c":
         raise ValueError(

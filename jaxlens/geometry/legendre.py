@@ -163,18 +163,18 @@ class LegendreBlock(eqx.Module):
     """The functions of a run of orders on a zone of rings.
 
     Attributes:
+        depth: Degrees of each parity, counted down from the band limit.
         values: The table `(m, parity, degree, function x ring)`, or the restart
             states `(m, 2, segment, function, ring)`.
         coefficients: None for a table; else the recurrence's, `(m, SEGMENT, 3,
             segment, function, 1)`.
         versine: 1 - cos(theta) of each ring.
-        depth: Degrees of each parity, counted down from the band limit.
     """
 
+    depth: int = eqx.field(static=True)
     values: Float[Array, "..."]
     coefficients: Float[Array, "..."] | None
     versine: Float[Array, " ring"]
-    depth: int = eqx.field(static=True)
 
     def synthesize(self, rectangle: Array, fields: int) -> Array:
         """Sum a rectangle of the `Layout` over degrees.

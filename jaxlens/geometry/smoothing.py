@@ -18,7 +18,7 @@ from jaxlens._arrays import (
     require_good_pixels,
     zero_outside,
 )
-from jaxlens.geometry.base import ARCMIN, Geometry
+from jaxlens.geometry.base import ARCMIN, Geometry, require_spin
 from jaxlens.geometry.harmonic import filter_maps
 from jaxlens.geometry.patch import Patch
 
@@ -30,6 +30,7 @@ def smooth(
     mask: Values | None = None,
     *,
     iterations: Any = None,
+    spin: Any = None,
 ) -> Inexact[Array, "..."]:
     """Convolve maps with a Gaussian, or with the mean of several.
 
@@ -41,46 +42,74 @@ def smooth(
         maps: Real maps are scalars; complex ones are shear, and smoothed as spin 2.
         geometry: Where they live.
         sigma_arcmin: One standard deviation (FWHM / 2.355) or a sequence of them.
-        mask: Non-negative weights that broadcast against `maps`. The result is then
-            the weighted mean under the kernel, and zero where the weight is zero;
-            those pixels may hold anything. With a mask a patch ends at its edges,
-            and without one it is periodic.
+        mask: Non-negative weights: one map, or an array that has every axis of `maps`
+            and broadcasts against it. The result is then the weighted mean under the
+            kernel, and zero where the weight is zero; those pixels may hold anything.
+            Without a mask a patch is periodic. With one it ends at its edges, and
+            the Gaussian is sampled at the pixels, so that no weight is negative. On
+            the sphere, a kernel so narrow that its ringing spoils the mean is an error.
         iterations: As in `map_to_alm`.
+        spin: Must be 2 for complex maps on the sphere, to confirm that they are shear.
     """
     maps, sigma = geometry.as_maps("maps", maps), as_floating("sigma_arcmin", sigma_arcmin)
     if sigma.ndim > 1 or sigma.size == 0:
         raise ValueError(f"sigma_arcmin must be one width or a list of them, not {sigma_arcmin}")
+    if not isinstance(geometry, Patch):
+        require_spin(maps, spin)
     sigma = on_host(sigma)
     valid = require((sigma >= 0) & (sigma < math.inf), f"need finite sigma_arcmin >= 0: {sigma}")
     if mask is None:
         require_good_pixels("maps", maps)
-        return _smooth(maps, geometry, sigma, None, valid, iterations)
+        return _convolve(maps, geometry, sigma, valid, iterations, bounded=False)
     mask = on_host(geometry.as_maps("mask", mask, spin=0))
-    if mask.ndim > maps.ndim or any(
-        m not in (1, n) for m, n in zip(mask.shape[::-1], maps.shape[::-1], strict=False)
+    if mask.shape == geometry.pixel_shape:
+        mask = mask.reshape((1,) * (maps.ndim - mask.ndim) + mask.shape)
+    if mask.ndim != maps.ndim or any(
+        m not in (1, n) for m, n in zip(mask.shape, maps.shape, strict=True)
     ):
-        raise ValueError(f"mask has shape {mask.shape}, which does not fit maps, {maps.shape}")
+        raise ValueError(
+            f"mask has shape {mask.shape}, but must be one map or have every axis of "
+            f"maps, {maps.shape}: use length 1 for those that share a mask"
+        )
     valid &= require((mask >= 0) & (mask < math.inf), "mask must be finite and not negative")
-    return _smooth(zero_outside("maps", maps, mask), geometry, sigma, mask, valid, iterations)
+    maps = zero_outside("maps", maps, mask)
+    result, steady = _weighted_mean(maps, geometry, sigma, mask, valid, iterations)
+    require(
+        steady,
+        "sigma_arcmin is too narrow for this mask: cut off at lmax, the kernel rings and "
+        "the weights cancel. Widen it, or raise nside",
+    )
+    return result
 
 
 @functools.partial(jax.jit, static_argnums=5)
-def _smooth(
-    maps: Array, geometry: Geometry, sigma: Array, mask: Array | None, valid: Any, iterations: Any
+def _weighted_mean(
+    maps: Array, geometry: Geometry, sigma: Array, mask: Array, valid: Any, iterations: Any
+) -> tuple[Array, Array]:
+    """The result, and whether the kernel's negative lobes left it meaningful."""
+    mask, bounded = mask.astype(real_dtype(maps.dtype)), isinstance(geometry, Patch)
+    total, weight = (
+        _convolve(x, geometry, sigma, valid, iterations, bounded) for x in (maps * mask, mask)
+    )
+    steady = jnp.array(True)
+    if not bounded:
+        # Under a positive kernel, no pixel weighs less than its own share.
+        transfer = _transfer(geometry, sigma.reshape(-1) * ARCMIN, mask)
+        peak = geometry.correlation_from_spectrum(transfer)[0] * geometry.pixel_area_sr
+        steady = ~jnp.any((mask > 0) & (weight < 0.5 * peak * mask))
+    inverse = jnp.where(mask > 0, 1 / jnp.where(mask > 0, weight, 1), 0)
+    return total * nan_unless(valid & steady, inverse), steady
+
+
+@functools.partial(jax.jit, static_argnames=("iterations", "bounded"))
+def _convolve(
+    maps: Array, geometry: Any, sigma: Array, valid: Any, iterations: Any, bounded: bool
 ) -> Array:
     sigma = nan_unless(valid, sigma.reshape(-1).astype(real_dtype(maps.dtype)) * ARCMIN)
-
-    def convolve(x: Array) -> Array:
-        if isinstance(geometry, Patch) and mask is not None:
-            return _convolve_bounded(x, geometry, sigma)
-        return filter_maps(x, geometry, _transfer(geometry, sigma, x), iterations)
-
-    if mask is None:
-        return convolve(maps)
-    mask = mask.astype(sigma.dtype).reshape((1,) * (maps.ndim - mask.ndim) + mask.shape)
-    weight = convolve(mask)
-    inside = (mask > 0) & ~(weight <= 0)
-    return convolve(maps * mask) * jnp.where(inside, 1 / jnp.where(inside, weight, 1), 0)
+    if bounded:
+        return _convolve_bounded(maps, geometry, sigma)
+    transfer = geometry.per_mode(_transfer(geometry, sigma, maps))
+    return filter_maps(maps, geometry, transfer, iterations, spin=2 * jnp.iscomplexobj(maps))
 
 
 def _transfer(geometry: Geometry, sigma: Array, maps: Array) -> Array:
@@ -89,16 +118,18 @@ def _transfer(geometry: Geometry, sigma: Array, maps: Array) -> Array:
         squared = ell**2
     else:
         squared = jnp.maximum(ell * (ell + 1) - 4 * jnp.iscomplexobj(maps), 0)
-    return geometry.per_mode(jnp.exp(-0.5 * jnp.outer(sigma**2, squared)).mean(0))
+    return jnp.exp(-0.5 * jnp.outer(sigma**2, squared)).mean(0)
 
 
 def _convolve_bounded(maps: Array, patch: Patch, sigma: Array) -> Array:
     """Convolve without wrapping round: a Gaussian is a matrix on rows times one on columns."""
 
     def matrices(n: int) -> Array:
-        # On twice the length, no pixel reaches the far side of the patch.
-        ell = 2 * patch.band_limit * jnp.fft.rfftfreq(2 * n, dtype=sigma.dtype)
-        kernel = jnp.fft.irfft(jnp.exp(-0.5 * jnp.outer(sigma, ell) ** 2), 2 * n)
+        width = jnp.maximum(sigma / (patch.pixel_arcmin * ARCMIN), 0.01)[:, None]
+        kernel = jnp.exp(-0.5 * (jnp.arange(n, dtype=sigma.dtype)[None] / width) ** 2)
+        # The sum over an endless row: a wide Gaussian's is its integral.
+        total = 2 * kernel.sum(1, keepdims=True) - 1
+        kernel /= jnp.maximum(total, math.sqrt(2 * math.pi) * width)
         return kernel[:, abs(jnp.arange(n)[:, None] - jnp.arange(n)[None, :])]
 
     rows, columns = (matrices(n) for n in patch.shape)

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -35,7 +34,8 @@ class Sphere(Geometry):
         lmax: The band limit: 2 nside by default, and at most 3 nside - 1. Analysis
             does not invert synthesis accurately much above 2 nside.
         spins: Which of 0 and 2 to prepare.
-        dtype: The precision of the tables. "float64" needs JAX's 64-bit mode.
+        dtype: The precision of the tables. "float64" needs JAX's 64-bit mode. A
+            transform's result has the lower of this and its input's precision.
         memory_gb: The most that the Legendre tables may take. What does not fit
             is regenerated in each transform, with the same results.
 
@@ -57,7 +57,7 @@ class Sphere(Geometry):
         self,
         nside: Any,
         lmax: Any = None,
-        spins: Sequence[int] = (0, 2),
+        spins: Any = (0, 2),
         dtype: Any = "float32",
         *,
         memory_gb: float | int = 2.0,
@@ -66,8 +66,8 @@ class Sphere(Geometry):
         self.lmax = lmax = _whole_number(
             "lmax", 2 * nside if lmax is None else lmax, 0, 3 * nside - 1
         )
-        if not set(spins) <= {0, 2}:
-            raise ValueError(f"spins may hold only 0 and 2, not {spins}")
+        if np.ndim(spins) != 1 or not set(spins) <= {0, 2}:
+            raise ValueError(f"spins must be a sequence that holds only 0 and 2, not {spins}")
         dtype = np.dtype(dtype)
         if dtype not in (np.float32, np.float64):
             raise ValueError(f"dtype must be float32 or float64, not {dtype}")
@@ -199,15 +199,10 @@ class Sphere(Geometry):
     def _transform(self, x: Array, spin: int, fields: int, *, adjoint: bool) -> Array:
         if spin not in self.zones:
             raise ValueError(f"spin {spin} is needed, but this Sphere has spins={(*self.zones,)}")
-        precision = real_dtype(x.dtype)
-        if precision.itemsize > self.dtype.itemsize:
-            raise ValueError(
-                f"the input is {x.dtype}, but this Sphere is {self.dtype}: "
-                'build it with dtype="float64", or cast the input'
-            )
-        x = x.astype(np.promote_types(x.dtype, self.dtype))
+        precision = min(real_dtype(x.dtype), self.dtype)
+        x = x.astype(complex_dtype(self.dtype) if jnp.iscomplexobj(x) else self.dtype)
         x = x if adjoint else self._defined_part(x, spin)
-        sizes = (fields, self.lmax, *self.pixel_shape)
+        sizes = (fields, self.lmax, self.pixel_shape[0])
         result = transform(
             x, self.zones[spin], self.layout, adjoint=adjoint, spin=spin, sizes=sizes
         )
@@ -248,7 +243,7 @@ def _build_zones(
         built: dict[int, tuple[Zone, ...]] = dict.fromkeys(spins, ())
         for (spin, ring), group in zip(zones, shapes, strict=True):
             mmax = legendre.highest_order(group[0].theta, lmax, dtype)
-            blocks = (legendre.LegendreBlock(*jax.device_put(next(tables)), s.depth) for s in group)
+            blocks = (legendre.LegendreBlock(s.depth, *jax.device_put(next(tables))) for s in group)
             built[spin] += (Zone(rings.build_rings(nside, ring, mmax, dtype), tuple(blocks)),)
     return built
 

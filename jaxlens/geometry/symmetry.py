@@ -8,15 +8,15 @@ import numpy as np
 from jaxtyping import Array, Inexact
 
 from jaxlens._arrays import Values, as_floating, is_traced, on_host, require
+from jaxlens.geometry.base import require_spin
 
 
-def apply_symmetry(maps: Values, index: Values) -> Inexact[Array, "..."]:
+def apply_symmetry(maps: Values, index: Values, *, spin: Any = None) -> Inexact[Array, "..."]:
     """Flip or turn patches about their centre.
 
     Real maps move as scalars; masks do too, and come back as 0.0 and 1.0. Complex
     maps are shear: a flip negates g2, and a quarter turn negates both components.
     E modes then move like a scalar, and B modes change sign under reflections.
-    So pass a complex kappa_E + i kappa_B as two real maps.
 
     Args:
         maps: `(..., ny, nx)`. All are treated alike; use `jax.vmap` for one index each.
@@ -24,12 +24,13 @@ def apply_symmetry(maps: Values, index: Values) -> Inexact[Array, "..."]:
             bit 2 then exchanges x and y. So 0 is the identity, 3 the half turn, 5
             and 6 the quarter turns, and the rest are reflections. A patch that
             is not square has only 0 to 3.
+        spin: Must be 2 for complex maps, to confirm that they are shear.
 
     Example:
         >>> apply_symmetry([[1, 2], [3, 4]], 5).tolist()
         [[2.0, 4.0], [1.0, 3.0]]
     """
-    maps, count = _with_symmetry_count(maps)
+    maps, count = _with_symmetry_count(maps, spin)
     number = on_host(index)
     require(
         not np.shape(index) and number.dtype.kind in "iu",
@@ -43,7 +44,7 @@ def apply_symmetry(maps: Values, index: Values) -> Inexact[Array, "..."]:
     return _apply(maps, number, count)
 
 
-def random_symmetry(key: Array, maps: Values) -> Inexact[Array, "..."]:
+def random_symmetry(key: Array, maps: Values, *, spin: Any = None) -> Inexact[Array, "..."]:
     """Apply one of the symmetries that keep the patch's shape, drawn uniformly.
 
     The draw depends only on the key and on whether the patch is square, so one
@@ -52,14 +53,16 @@ def random_symmetry(key: Array, maps: Values) -> Inexact[Array, "..."]:
     Args:
         key: A random key. Use `jax.vmap` over keys for one draw per sample.
         maps: `(..., ny, nx)`.
+        spin: Must be 2 for complex maps, to confirm that they are shear.
     """
-    maps, count = _with_symmetry_count(maps)
+    maps, count = _with_symmetry_count(maps, spin)
     return _apply(maps, jax.random.randint(key, (), 0, count, jnp.int32), count)
 
 
-def _with_symmetry_count(maps: Values) -> tuple[Any, int]:
+def _with_symmetry_count(maps: Values, spin: Any) -> tuple[Any, int]:
     array = as_floating("maps", maps)
     require(array.ndim >= 2, f"maps must end in (ny, nx), but has shape {array.shape}")
+    require_spin(array, spin)
     return array, 8 if array.shape[-1] == array.shape[-2] else 4
 
 

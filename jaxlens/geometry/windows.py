@@ -66,7 +66,7 @@ def pixel_window(geometry: Geometry, spin: Any = 0) -> Float[Array, " modes"]:
 
 
 def apply_pixel_window(
-    maps: Values, geometry: Geometry, iterations: Any = None
+    maps: Values, geometry: Geometry, iterations: Any = None, *, spin: Any = None
 ) -> Inexact[Array, "..."]:
     """Turn point samples of a field into its averages over the pixels.
 
@@ -77,15 +77,16 @@ def apply_pixel_window(
         maps: Real maps, or complex shear. On the sphere, modes beyond `lmax` are lost.
         geometry: Their sphere or patch.
         iterations: As in `map_to_alm`.
+        spin: Must be 2 for complex maps on the sphere, to confirm that they are shear.
     """
-    return filter_maps(maps, geometry, _window_of(maps, geometry), iterations)
+    return filter_maps(maps, geometry, _window_of(maps, geometry), iterations, spin=spin)
 
 
 def remove_pixel_window(
-    maps: Values, geometry: Geometry, iterations: Any = None
+    maps: Values, geometry: Geometry, iterations: Any = None, *, spin: Any = None
 ) -> Inexact[Array, "..."]:
     """Undo `apply_pixel_window`, which has the same arguments. Noise is amplified too."""
-    return filter_maps(maps, geometry, 1 / _window_of(maps, geometry), iterations)
+    return filter_maps(maps, geometry, 1 / _window_of(maps, geometry), iterations, spin=spin)
 
 
 def _window_of(maps: Values, geometry: Geometry) -> Array:

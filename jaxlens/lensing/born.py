@@ -54,8 +54,8 @@ def lensing_weights(
     if not allow_missing_matter:
         # The margin forgives rounding in a source placed on the last edge.
         beyond = (weights * (z > z_edges[-1] * (1 + 1e-6))[None]).sum(-1)
-        message = ""
-        if not is_traced(beyond):
+        message = "sources lie beyond the last shell: pass allow_missing_matter=True if intended"
+        if not is_traced(beyond, z_edges):
             message = (
                 f"{beyond.max():.1%} of sources[{beyond.argmax()}] lies beyond the last shell, "
                 f"z = {z_edges[-1]:g}: truncate the n(z), or pass allow_missing_matter=True"

@@ -53,6 +53,7 @@ def convergence_from_shear(
 
     Returns:
         kappa_E + i kappa_B, of the same shape, without the modes that shear lacks.
+        Take `.real` before smoothing or cutting it: other complex maps are shear.
     """
     gamma = geometry.as_maps("gamma", gamma, spin=2)
     require_good_pixels("gamma", gamma)

@@ -156,12 +156,12 @@ def train(
     data, validation, context = _resident(data), _resident(validation), jax.device_put(context)
 
     model.train()
-    training_graph, params, buffers = nnx.split(model, nnx.Param, ...)
+    training_graph, params, *others = nnx.split(model, nnx.Param, ...)
     model.eval()
     validate = partial(_validate, validation_loss or loss, nnx.graphdef(model))
     descend = partial(_descend, loss, training_graph)
-    state = best = _start(params, buffers)
-    settings = np.float32([weight_decay, max_gradient_norm, max(average_epochs * steps, 1)])
+    state = best = _start(params, others[0])
+    settings = np.array([weight_decay, max_gradient_norm, max(average_epochs * steps, 1)], "f4")
 
     rng = host_rng(key)
     records: list[tuple[float, float, float]] = []

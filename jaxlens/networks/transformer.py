@@ -45,7 +45,8 @@ class _Block(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         projected = self.attend(self.norms[0](x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        x += self.merge(nnx.dot_product_attention(*jnp.unstack(projected, axis=2)).reshape(x.shape))
+        query, key, value = jnp.unstack(projected, axis=2)
+        x += self.merge(nnx.dot_product_attention(query, key, value).reshape(x.shape))
         return x + self.contract(nnx.gelu(self.expand(self.norms[1](x))))
 
 

@@ -106,7 +106,11 @@ def lognormal_spectra(model: LognormalModel, geometry: Geometry) -> Float[Array,
 def draw_lognormal(
     key: Array, model: LognormalModel, geometry: Geometry, shape: Sequence[int] = ()
 ) -> Float[Array, "..."]:
-    """Draw independent realisations `(*shape, shell, *pixels)` of a `lognormal_model`."""
+    """Draw independent realisations of a `lognormal_model`.
+
+    Returns:
+        `(shell, *shape, *pixels)`: shells come first, as `born_convergence` takes them.
+    """
     _check_model(model, geometry)
     return _draw_lognormal(key, model, geometry, as_shape(shape))
 
@@ -207,6 +211,7 @@ def _draw_lognormal(
     delta = model.shift.reshape(per_shell) * jnp.expm1(
         field - model.variance.reshape(per_shell) / 2
     )
+    delta = jnp.moveaxis(delta, len(shape), 0)
     if model.window is None:
         return delta
     modes = geometry.to_harmonic(delta, iterations=0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens._arrays import Values, as_floating, is_traced
+from jaxlens._arrays import Values, as_floating, is_traced, nan_unless, on_host, require
 from jaxlens.geometry import Geometry, Patch
 from jaxlens.summaries._pair_sums import PatchPairSums
 from jaxlens.summaries._weights import as_slices, as_weights, fits, require_good_where
@@ -144,6 +144,13 @@ def _as_pair_weights(weights: Values | None, gamma: Any, geometry: Geometry) -> 
             f"weights has shape {maps.shape}, which could be one map per bin or one per batch "
             f"entry of gamma, {gamma.shape}: give it as many axes as gamma"
         )
+    # Sums of products of two weights must neither underflow nor overflow float32.
+    largest = on_host(maps).max(axis=(-2, -1))
+    valid = require(
+        (largest == 0) | ((largest > 1e-10) & (largest < 1e12)),
+        "the largest of weights must lie between 1e-10 and 1e12 in each map: rescale them",
+    )
+    maps = maps if valid is True else nan_unless(valid, maps)
     return maps.reshape((1,) * (gamma.ndim - maps.ndim) + maps.shape)
 
 

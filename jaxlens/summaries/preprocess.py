@@ -79,7 +79,7 @@ def denoise_shear(
     else:
         require_components(n_components, subsets)
     if sigma_arcmin is not None:
-        maps = smooth(maps, geometry, sigma_arcmin, mask)
+        maps = smooth(maps, geometry, sigma_arcmin, mask, spin=2 * (maps.dtype.kind == "c"))
     elif mask is not None:
         maps = apply_mask(maps, mask)
     if n_components is None:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import chex
 import healpy as hp
 import jax
@@ -51,7 +53,9 @@ def lenses():
 
 def own_patches(maps, plan):
     """Patch i of map i."""
-    return np.array([cut_patches(one, plan)[i] for i, one in enumerate(maps)])
+    return np.array(
+        [cut_patches(one, plan, spin=2 * np.iscomplexobj(one))[i] for i, one in enumerate(maps)]
+    )
 
 
 def zonal_mode(ell, theta, phi):
@@ -67,7 +71,9 @@ def test_cut_matches_closed_form(plan, frames, ell, tolerance):
     kappa, gamma = zonal_mode(ell, *hp.pix2ang(NSIDE, np.arange(12 * NSIDE**2)))
     exact_kappa, exact_gamma = zonal_mode(ell, *frames[:2])
     for maps, exact in [(kappa, exact_kappa), (gamma, exact_gamma * np.exp(-2j * frames[2]))]:
-        error = np.linalg.norm(cut_patches(maps, plan) - exact, axis=(1, 2))
+        error = np.linalg.norm(
+            cut_patches(maps, plan, spin=2 * np.iscomplexobj(maps)) - exact, axis=(1, 2)
+        )
         assert np.all(error < tolerance * np.linalg.norm(exact, axis=(1, 2)))
 
 
@@ -85,7 +91,7 @@ def test_cut_matches_reference(nside, order, dtype, atol):
     maps = (noise[0] + 1j * noise[1] if "complex" in dtype else noise[0]).astype(dtype)
     with jax.enable_x64(atol < 1e-6):
         plan = PatchCutter(nside, SMALL, RA.reshape(2, 4), DEC.reshape(2, 4), order)
-        actual = cut_patches(maps, plan)
+        actual = cut_patches(maps, plan, spin=2 * np.iscomplexobj(maps))
     assert actual.dtype == dtype
     expected = reference.cut_patches(maps, SMALL, RA, DEC, order).reshape(2, 2, 4, 3, 4)
     np.testing.assert_allclose(actual, expected, atol=atol, rtol=0)
@@ -100,7 +106,7 @@ def test_columns_run_east_and_rows_north(plan):
 
 def test_uniform_shear_at_the_pole_stays_uniform():
     gamma = np.exp(-2j * hp.pix2ang(16, np.arange(3072))[1])
-    cut = cut_patches(gamma, PatchCutter(16, Patch((5, 5), 100.0), 0, 90))
+    cut = cut_patches(gamma, PatchCutter(16, Patch((5, 5), 100.0), 0, 90), spin=2)
     np.testing.assert_allclose(cut, -np.ones((5, 5)), atol=1e-3)
 
 
@@ -127,7 +133,7 @@ def test_flat_correlations_match_those_on_the_sphere(plan, frames, lenses):
         gg.process(treecorr.Catalog(g1=gamma.real, g2=gamma.imag, **positions), num_threads=1)
         return np.array([gg.xip, gg.xim])
 
-    cut = np.asarray(cut_patches(lenses[1][2], plan))[2]
+    cut = np.asarray(cut_patches(lenses[1][2], plan, spin=2))[2]
     gamma, x, y, theta, phi = (a[::2, ::2].ravel() for a in (cut, X, Y, *frames[:2, 2]))
     flat = correlate(gamma, x=x, y=y)
     # The same lens in closed form, in TreeCorr's (west, north) basis.
@@ -144,14 +150,16 @@ def test_transformations():
     gamma = jnp.asarray(rng.standard_normal((2, 1536), np.float32).view(np.complex64))
     plans = [PatchCutter(8, SMALL, [ra, 9], [dec, -5], 4) for ra, dec in [(50, 10), (0, 80)]]
     traced_once = jax.jit(
-        chex.assert_max_traces(lambda *a: jax.vmap(cut_patches, (0, None))(*a), n=1)
+        chex.assert_max_traces(
+            lambda *a: jax.vmap(partial(cut_patches, spin=2), (0, None))(*a), n=1
+        )
     )
     expected = reference.cut_patches(np.asarray(gamma), SMALL, [50, 9], [10, -5], 4)
     np.testing.assert_allclose(traced_once(gamma, plans[0]), expected, atol=1e-5)
     polar = traced_once(gamma, plans[1])
 
     def cut(maps):
-        return cut_patches(maps, plans[1])
+        return cut_patches(maps, plans[1], spin=2)
 
     check_grads(cut, (gamma,), order=1, modes=("fwd", "rev"), eps=0.1)
     (back,) = jax.linear_transpose(cut, gamma)(polar.conj())

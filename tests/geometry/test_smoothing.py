@@ -39,7 +39,9 @@ def test_sphere_matches_healpy_for_both_spins(sky):
     t, q, u = np.random.default_rng(1).normal(size=(3, 3072))
     expected = hp.smoothing([t, q, u], sigma=np.radians(5), lmax=32, iter=5)
     assert peak_error(jl.smooth(t, sky, 300), expected[0]) < 1e-5
-    assert peak_error(jl.smooth(q + 1j * u, sky, 300), expected[1] + 1j * expected[2]) < 1e-5
+    assert (
+        peak_error(jl.smooth(q + 1j * u, sky, 300, spin=2), expected[1] + 1j * expected[2]) < 1e-5
+    )
 
 
 def test_a_constant_stays_constant_up_to_the_edge_of_a_mask(sky):
@@ -88,3 +90,32 @@ def test_bad_input_is_named(arguments, message):
 def test_bad_patches_raise(arguments):
     with pytest.raises(ValueError, match=r"(shape|pixel_arcmin) must be"):
         jl.Patch(*arguments)
+
+
+def test_a_weighted_mean_stays_within_the_data_under_a_narrow_kernel():
+    weights = np.exp(3 * np.random.default_rng(2).normal(size=(12, 15)))
+    smoothed = np.asarray(jl.smooth(GAMMA.real, PATCH, 3.1, weights))
+    assert GAMMA.real.min() - 1e-5 < smoothed.min() < smoothed.max() < GAMMA.real.max() + 1e-5
+
+
+def test_a_kernel_that_rings_through_a_mask_is_refused(sky):
+    weights = np.exp(2 * np.random.default_rng(3).normal(size=3072))
+    with pytest.raises(ValueError, match="sigma_arcmin is too narrow"):
+        jl.smooth(np.ones(3072), sky, 30.0, weights)
+
+
+def test_a_mask_that_could_belong_to_either_axis_is_refused():
+    with pytest.raises(ValueError, match="have every axis of maps"):
+        jl.smooth(np.ones((2, 2, 12, 15)), PATCH, 7.0, np.ones((2, 12, 15)))
+
+
+def test_a_complex_mass_map_is_never_taken_for_shear(sky):
+    kappa, cutter = np.ones(3072, complex), jl.PatchCutter(16, PATCH, 0, 0)
+    for call in (
+        lambda: jl.smooth(kappa, sky, 300),
+        lambda: jl.apply_pixel_window(kappa, sky),
+        lambda: jl.cut_patches(kappa, cutter),
+        lambda: jl.apply_symmetry(GAMMA, 1),
+    ):
+        with pytest.raises(ValueError, match="pass spin=2 if it is shear"):
+            call()

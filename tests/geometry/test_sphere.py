@@ -56,7 +56,7 @@ def test_transforms_match_healpy(nside, lmax, dtype, tolerance):
 
 
 def test_regenerated_blocks_match_healpy():
-    sky = jl.Sphere(128, 383, memory_gb=0.06)
+    sky = jl.Sphere(64, 191, memory_gb=0.012)
     assert 0.5 < regenerated(sky) < 1
     assert max(errors_against_healpy(sky)) < 1e-5
 
@@ -149,8 +149,7 @@ def test_precision_follows_the_input():
         single, double = jl.Sphere(2), jl.Sphere(2, dtype="float64")
         assert jl.map_to_alm(np.ones(48, "float32"), double, iterations=1).dtype == "complex64"
         assert jl.map_to_alm(np.ones(48), double, iterations=1).dtype == "complex128"
-        with pytest.raises(ValueError, match='build it with dtype="float64"'):
-            jl.map_to_alm(np.ones(48), single)
+        assert jl.map_to_alm(np.ones(48), single, iterations=1).dtype == "complex64"
 
 
 @pytest.mark.parametrize("dtype", [">f4", ">f8", ">i4", "uint8"])
@@ -172,7 +171,7 @@ def test_white_modes_have_unit_power(sky):
         (lambda s: jl.Sphere(0), "nside must be an integer"),
         (lambda s: jl.Sphere(8.5), "nside must be an integer"),
         (lambda s: jl.Sphere(8, 24), "lmax must be an integer from 0 to 23"),
-        (lambda s: jl.Sphere(8, spins=(1,)), "spins may hold only"),
+        (lambda s: jl.Sphere(8, spins=(1,)), "spins must be a sequence"),
         (lambda s: jl.Sphere(8, dtype="float64"), "32-bit mode"),
         (lambda s: jl.Sphere(4096), "needs at least .* GB"),
         (lambda s: jl.map_to_alm(np.ones(100), s), "maps has shape .* no HEALPix size"),

@@ -23,7 +23,7 @@ def kaiser_squires(gamma):
 @pytest.mark.parametrize(("rows", "index"), [(5, i) for i in range(8)] + [(3, i) for i in range(4)])
 def test_symmetries_commute_with_kaiser_squires(rows, index):
     gamma = GAMMA[:, :rows]
-    before, after = kaiser_squires(gamma), kaiser_squires(apply_symmetry(gamma, index))
+    before, after = kaiser_squires(gamma), kaiser_squires(apply_symmetry(gamma, index, spin=2))
     parity = -1 if index in REFLECTIONS else 1
     np.testing.assert_allclose(after.real, apply_symmetry(before.real, index), atol=1e-5)
     np.testing.assert_allclose(after.imag, parity * apply_symmetry(before.imag, index), atol=1e-5)
@@ -32,26 +32,32 @@ def test_symmetries_commute_with_kaiser_squires(rows, index):
 def test_numbering():
     for index, turns in [(0, 0), (5, 1), (3, 2), (6, 3)]:
         expected = np.rot90(GAMMA, turns, (1, 2)) * (-1) ** turns
-        np.testing.assert_array_equal(apply_symmetry(GAMMA, index), expected)
+        np.testing.assert_array_equal(apply_symmetry(GAMMA, index, spin=2), expected)
     np.testing.assert_array_equal(apply_symmetry(KAPPA > 0, 1), KAPPA[..., ::-1] > 0)
     np.testing.assert_array_equal(apply_symmetry(KAPPA.astype(">f4"), 2), KAPPA[:, ::-1])
 
 
 def test_transformations():
     batched = jax.jit(
-        jax.vmap(chex.assert_max_traces(lambda *a: apply_symmetry(*a), n=1), (None, 0))
+        jax.vmap(chex.assert_max_traces(lambda *a: apply_symmetry(*a, spin=2), n=1), (None, 0))
     )
     expected = [reference.apply_symmetry(GAMMA, index) for index in range(8)]
     np.testing.assert_array_equal(batched(GAMMA, np.arange(8)), expected)
     assert np.isnan(batched(GAMMA, np.array([-1, 8] * 4))).all()
-    check_grads(lambda g: apply_symmetry(g, 5), (jnp.asarray(GAMMA),), order=1, eps=0.1)
+    check_grads(lambda g: apply_symmetry(g, 5, spin=2), (jnp.asarray(GAMMA),), order=1, eps=0.1)
 
 
 @pytest.mark.parametrize(("rows", "count"), [(5, 8), (3, 4)])
 def test_random_symmetry_is_uniform_and_moves_map_and_mask_together(rows, count):
     gamma, keys = GAMMA[0, :rows], jax.random.split(jax.random.key(0), 800)
     mask = abs(gamma) > 1
-    draw = jax.jit(jax.vmap(lambda key: [random_symmetry(key, m) for m in (gamma, mask)]))
+    draw = jax.jit(
+        jax.vmap(
+            lambda key: [
+                random_symmetry(key, m, spin=2 * np.iscomplexobj(m)) for m in (gamma, mask)
+            ]
+        )
+    )
     moved, masks = map(np.asarray, draw(keys))
     np.testing.assert_array_equal(abs(moved) > 1, masks)
     hits = [(moved == reference.apply_symmetry(gamma, i)).all((1, 2)).sum() for i in range(count)]

@@ -78,8 +78,8 @@ def test_sphere_window_is_applied_once_and_removed_finitely():
     window = reference.healpix_window(4, 8, 2, factor=16)[degree]
     sharp, blurred = ([1, 1j] @ np.array(hp.alm2map_spin(a, 4, 2, 8)) for a in (alm, alm * window))
     np.testing.assert_allclose(pixel_window(sky, 2)[degree >= 2], window[degree >= 2], atol=2e-3)
-    np.testing.assert_allclose(apply_pixel_window(sharp, sky), blurred, atol=0.01)
-    np.testing.assert_allclose(remove_pixel_window(blurred, sky), sharp, atol=0.01)
+    np.testing.assert_allclose(apply_pixel_window(sharp, sky, spin=2), blurred, atol=0.01)
+    np.testing.assert_allclose(remove_pixel_window(blurred, sky, spin=2), sharp, atol=0.01)
 
 
 @pytest.mark.parametrize(

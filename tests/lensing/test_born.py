@@ -127,3 +127,12 @@ def test_lenstools_planes(data_dir):
     np.testing.assert_allclose(np.std(kappa, (1, 2)), [0.011, 0.026], atol=5e-4)
     thin = np.tensordot(np.maximum(1 - chi / chi_source[:, None], 0), sigma, 1)
     assert (np.std(kappa - thin, (1, 2)) < 0.01 * np.std(thin, (1, 2))).all()
+
+
+def test_the_slope_in_the_last_edge_needs_no_jit():
+    def kappa(edges):
+        return born_convergence(Cosmology(), np.array([[1.0], [2.0]]), edges, [0.9]).sum()
+
+    edges, step = np.array([0, 0.5, 1.0]), np.array([0, 0.01, 0])
+    expected = (kappa(edges + step) - kappa(edges - step)) / 0.02
+    np.testing.assert_allclose(jax.grad(kappa)(edges)[1:], [expected, 0], rtol=1e-3, atol=1e-8)

@@ -52,7 +52,9 @@ def test_patch_matches_numpy_pixel_by_pixel():
 def test_measured_spectra_on_a_patch_match_halofit():
     # Nearer shells have tails so heavy that 2,000 draws scatter by over 3%.
     z_edges = 3 * Z_EDGES
-    delta = np.asarray(draw_lognormal(KEY, lognormal_model(COSMO, z_edges, PATCH), PATCH, (2000,)))
+    delta = np.asarray(
+        draw_lognormal(KEY, lognormal_model(COSMO, z_edges, PATCH), PATCH, (2000,))
+    ).swapaxes(0, 1)
     ratio = patch_power(delta).mean(0) / limber(ELL, z_edges, power=None)
     for low in (1, 240, 480):
         np.testing.assert_allclose(ratio[:, (low < ELL) & (low + 240 > ELL)].mean(1), 1, rtol=0.03)
@@ -64,7 +66,7 @@ def test_measured_spectra_on_the_sphere_include_aliasing():
     sky, z_edges = Sphere(8, spins=(0,)), np.array([0, 0.01, 0.02, 0.1, 1.0])
     model = lognormal_model(COSMO, z_edges, sky, power=POWER_LAW)
     assert model.variance[0] > 1
-    delta = np.asarray(draw_lognormal(KEY, model, sky, (8000,)), float).swapaxes(0, 1)
+    delta = np.asarray(draw_lognormal(KEY, model, sky, (8000,)), float)
     # healpy's analysis is linear, so one matrix serves every map.
     analysis = np.array([healpy.map2alm(pixel, lmax=16, iter=0) for pixel in np.eye(768)])
     measured = [healpy.alm2cl(np.sqrt(np.mean(abs(d @ analysis) ** 2, 0)) + 0j) for d in delta]
@@ -87,7 +89,7 @@ def test_skewness_of_the_convergence_is_that_of_n_body_runs():
     """Theory gives S3 = 75 and an rms of 0.00314, for z = 1 and a radius of 60 arcmin."""
     patch, z_edges = Patch((128, 128), 30.0), np.linspace(0, 1, 6)
     delta = draw_lognormal(KEY, lognormal_model(COSMO, z_edges, patch), patch, (200,))
-    kappa = np.asarray(born_convergence(COSMO, delta.swapaxes(0, 1), z_edges, [1.0]), float)
+    kappa = np.asarray(born_convergence(COSMO, delta, z_edges, [1.0]), float)
     x = np.maximum(reference.multipoles(128, 0.5), 1e-9)
     smooth = np.fft.irfft2(np.fft.rfft2(kappa) * 2 * j1(x) / x)
     assert smooth.std() == pytest.approx(0.00314, rel=0.03)

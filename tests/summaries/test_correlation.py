@@ -206,3 +206,10 @@ def test_sphere_is_refused():
 def test_bad_maps(plan, gamma, weights, message):
     with pytest.raises(ValueError, match=message):
         shear_correlation(gamma, plan, weights)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e18])
+def test_weights_whose_products_leave_float32_are_refused(scale):
+    plan = CorrelationPlan(Patch((4, 4), 1.0), [1, 2])
+    with pytest.raises(ValueError, match="rescale them"):
+        shear_correlation(np.ones((1, 4, 4), complex), plan, np.full((4, 4), scale))

@@ -44,6 +44,6 @@ def save_validation(
     """Draw the held-out estimates and PITs of the Gaussian head beside those of each posterior."""
     means = {"Gaussian head": head.mean} | {f"NPE, {s}": c.mean for s, c in held_out.items()}
     plot.predictions(truth, means, names).savefig(out / "predictions.png")
-    pits = {"Gaussian head": gaussian_pit(truth, head.mean, head.sigma)}
+    pits: dict[str, Any] = {"Gaussian head": gaussian_pit(truth, head.mean, head.sigma)}
     pits |= {f"NPE, {summary}": c.pit for summary, c in held_out.items()}
     plot.pit_histograms(pits, names).savefig(out / "pit.png")

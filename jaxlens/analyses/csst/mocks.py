@@ -91,7 +91,7 @@ class Mocks(eqx.Module):
         steps = np.expm1(np.linspace(0, 1, size.shells + 1) ** 1.3 * np.log1p(depth))
         self.z_edges = jax.device_put(np.append(steps[:-1], depth))
         self.window = None
-        if like is not None:
+        if like is not None and self.band_limit is not None:
             ell = self.field.spectrum_ell
             self.window = healpix_window(like.nside, ell) * (ell <= self.band_limit + 0.5)
         self.plan = CorrelationPlan(self.crop, np.geomspace(self.crop.pixel_arcmin, 120, 6))
@@ -118,11 +118,16 @@ class Mocks(eqx.Module):
         kappa = born_convergence(shells.cosmology, shells.delta, shells.z_edges, self.survey.nz)
         sky = Sphere(shells.nside, self.band_limit, spins=(0,))
         e_mode = map_to_alm(kappa, sky) * sky.shear_factor[None]
-        # On finer pixels, interpolation keeps 99.9% of the power at the band limit.
-        fine = Sphere(2 * self.band_limit, self.band_limit, spins=(2,))
-        gamma = alm_to_map(jnp.stack([e_mode, 0 * e_mode], axis=1), fine, spin=2)
+        # On these finer pixels, interpolation keeps 99.8% of the power at the band limit.
+        fine = Sphere(math.ceil(4 / 3 * self.band_limit), self.band_limit, spins=(2,))
         block = Patch([2 * n for n in self.crop.shape], self.crop.pixel_arcmin)
-        blocks = cut_patches(gamma, PatchCutter(fine.nside, block, *sky_block_centres()))
+        cutter = PatchCutter(fine.nside, block, *sky_block_centres())
+        blocks = jnp.concatenate(
+            [
+                cut_patches(alm_to_map(jnp.stack([e, 0 * e], 1), fine, spin=2), cutter, spin=2)
+                for e in jnp.split(e_mode, self.survey.bins)
+            ]
+        )
         return random_crop(key, blocks.transpose(1, 2, 0, 3, 4), self.crop.shape)
 
     def noisy(self, key: Array, gamma: Array) -> tuple[Array, Array]:

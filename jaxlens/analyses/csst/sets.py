@@ -1,6 +1,7 @@
 """Sets of mocks over the prior, and the Transformer's training on them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -66,7 +67,7 @@ def _loss(network: ShearTransformer, batch: dict, key: Array, mocks: Mocks) -> A
     if "maps" in batch:
         gamma = shear_from_channels(batch["maps"].astype(jnp.float32))
         keys = jax.random.split(key, gamma.shape[:2])
-        maps = shear_to_channels(jax.vmap(jax.vmap(random_symmetry))(keys, gamma))
+        maps = shear_to_channels(jax.vmap(jax.vmap(partial(random_symmetry, spin=2)))(keys, gamma))
     else:
         maps = _draw(key, mocks, jnp.arange(len(parameters)), parameters).maps
     return transformer_loss(network, maps, to_s8(parameters[:, :2]))
