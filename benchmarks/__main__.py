@@ -1,0 +1,20 @@
+"""Run the benchmark of every kernel, each in a process of its own: `python -m benchmarks`."""
+
+import subprocess
+import sys
+
+TOPICS = (
+    "cosmology",
+    "harmonic",
+    "simulate",
+    "patches",
+    "survey",
+    "summaries",
+    "transformer",
+    "flows",
+)
+
+if __name__ == "__main__":
+    for topic in TOPICS:
+        print(f"\n== {topic} ==", flush=True)
+        subprocess.run([sys.executable, "-m", f"benchmarks.{topic}"], check=True)
