@@ -91,7 +91,7 @@ class Calibration(eqx.Module):
         return np.mean(_levels(levels)[..., None] >= self.credibility, axis=-1)
 
     def marginal_coverage(self, levels: Values) -> np.ndarray:
-        """How often each parameter's equal-tailed interval holds it: (*levels, parameter)."""
+        """How often each parameter's equal-tailed interval holds it: `(*levels, parameter)`."""
         return np.mean(_levels(levels)[..., None, None] >= abs(2 * self.pit - 1), axis=-2)
 
 

@@ -16,7 +16,7 @@ from jaxlens._arrays import Values, as_floating, require
 class Prior(eqx.Module):
     """A Gaussian cut to a box; uniform and normal priors are its limits.
 
-    The density is exp(log_norm - |whitening (theta - centre)|^2 / 2) between `low` and
+    The density is `exp(log_norm - |whitening (theta - centre)|^2 / 2)` between `low` and
     `high`, edges included. Build one with `from_numpyro`.
 
     Attributes:

@@ -26,8 +26,8 @@ class BinnedShear(eqx.Module):
         weight: The sum of the weights. `weight > 0` is the mask.
     """
 
-    gamma: Complex[Array, "*batch ny nx"]
-    weight: Float[Array, "*batch ny nx"]
+    gamma: Complex[Array, "... ny nx"]
+    weight: Float[Array, "... ny nx"]
 
 
 def bin_catalogue(
