@@ -38,7 +38,7 @@ def _tokens(w, config, maps):
     field = np.einsum(
         "mz,bzkyx->bkmyx", slow("redshift"), maps[:, 0] + 1j * maps[:, 1].astype(float)
     )
-    field = patch_convergence(field) if config["spin"] else field
+    raw, field = field, patch_convergence(field) if config["spin"] else field
     widths, ones = 2.0 ** np.arange(config["scales"] - 1), np.ones((ny, nx))
     levels = [field.real, *(blur(field.real, s) / blur(ones, s) for s in widths), 0 * field.real]
     bands = -np.diff(np.stack(levels, axis=3), axis=3) * w["stem/gain"][..., None, None]
@@ -54,16 +54,29 @@ def _tokens(w, config, maps):
 
     rectified = np.maximum(bands @ slow("rectified").T + slow("bias"), 0)
     moments = pool(np.concatenate([rectified, (bands @ slow("squared").T) ** 2, seen], axis=-1))
+    pairs = np.array(
+        [
+            np.eye(config["modes"])[[i, j]].sum(0) / (2 if i == j else 2**0.5)
+            for i, j in zip(*np.triu_indices(config["modes"]), strict=True)
+        ]
+    )
+    rows = np.array_split(raw, side, axis=3)
+    cells = [cell.sum((3, 4)) for row in rows for cell in np.array_split(row, side, axis=4)]
+    cells = np.stack(cells, 2) * side**2 / (ny * nx) @ (pairs * w["stem/gain"][:, -1]).T
+    means = np.concatenate([cells, 0 * cells + cells.mean(2, keepdims=True)], axis=-1)
+    means = means.reshape(batch, -1, 2 * len(pairs)) / seen.mean((1, 2, 3))[:, None]
+    moments = np.concatenate([moments, np.log1p(abs(means) ** 2 / 2)], axis=-1)
     first = _linear(w, "stem/first", (moments - w["stem/centre"]) @ w["stem/whitening"])
     return np.stack([first, _linear(w, "stem/second", pool(second**2))], axis=2)
 
 
 def predict(w, config, maps):
     """The features, and the head's means and widths."""
-    tokens = _block(w, "merger", _tokens(w, config, maps), config["heads"]).sum(2)
+    pairs = _tokens(w, config, maps)
+    tokens = _block(w, "merger", pairs, config["heads"]).sum(2)
     for index in range(config["depth"]):
         tokens = _block(w, f"encoders/{index}", tokens, config["heads"])
-    features = _linear(w, "summarise", tokens.mean(1))
+    features = _linear(w, "summarise", np.hstack([tokens.mean(1), pairs[:, :, 0].mean(1)]))
     outputs = [
         _linear(w, f"heads/{i}/layers/2", _gelu(_linear(w, f"heads/{i}/layers/0", features)))
         for i in range(config["parameters"])

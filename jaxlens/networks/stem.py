@@ -75,10 +75,9 @@ class FilterStem(nnx.Module):
         self.rectified = _Slow(weights.reshape(hidden, -1))
         self.bias = _Slow(np.linspace(-1, 0.5, hidden))
         # Squared units start as sums of two modes in a band: together, their covariance.
-        pairs = np.eye(modes)[np.stack(np.triu_indices(modes))].sum(0)
-        pairs /= np.linalg.norm(pairs, axis=1, keepdims=True)
+        pairs = _pairs(modes)
         self.squared = _Slow(np.kron(pairs, np.eye(scales)))
-        moments = hidden + len(pairs) * scales + 1
+        moments = hidden + len(pairs) * (scales + 2) + 1
         self.centre = Scaling(jnp.zeros(moments, jnp.float32))
         self.whitening = Scaling(jnp.eye(moments, dtype=jnp.float32))
         self.first = nnx.Linear(
@@ -92,7 +91,7 @@ class FilterStem(nnx.Module):
         covariance = jnp.einsum("bcikyx,bcjkyx->ij", maps[..., :-1, :-1], maps[..., 1:, 1:])
         vectors = jnp.linalg.eigh(covariance)[1][:, ::-1]
         self.redshift.start[...] = vectors[:, : len(self.redshift())].T.astype(jnp.float32)
-        rms = jnp.sqrt(jnp.mean(self._filter(maps)[0] ** 2, axis=(2, 3, 4)))
+        rms = jnp.sqrt(jnp.mean(self._filter(self._embed(maps))[0] ** 2, axis=(2, 3, 4)))
         self.gain[...] /= jnp.where(rms > 0, rms, 1).astype(jnp.float32)
         # All moments rise and fall with the amplitude. What tells Omega_m from
         # sigma8 is their small differences, which gradient descent is slow to find.
@@ -120,16 +119,29 @@ class FilterStem(nnx.Module):
             sums = jnp.einsum("cybj,yi->bijc", jnp.tensordot(x * seen, columns, 1), rows)
             return jnp.log1p(sums.reshape(batch, -1, len(x)) / area)
 
-        bands, second = self._filter(maps)
+        # Shear that is uniform over a block is neither E nor B, yet it measures
+        # the largest scales. So the mean shear of cells and blocks is squared too.
+        embedded, gain = self._embed(maps), self.gain[...][None, :, -1]
+        pairs = _pairs(gain.size).astype(maps.dtype) * gain
+        cells = jnp.einsum("cmbkyx,yi,xj->cmbkij", embedded, rows, columns)
+        cells = jnp.einsum("pm,cmbkij->cbkijp", pairs, cells)
+        whole = jnp.broadcast_to(cells.mean((3, 4), keepdims=True), cells.shape)
+        uniform = (jnp.concatenate([cells, whole], axis=-1) ** 2).mean(0)
+        uniform = jnp.log1p(jax.lax.collapse(uniform, 1, 4) / area**2)
+
+        bands, second = self._filter(embedded)
         bands = jax.lax.collapse(bands, 0, 2)
         linear = jnp.tensordot(self.rectified(), bands, 1) + self.bias()[:, None, None, None]
         parts = jax.nn.relu(linear), jnp.tensordot(self.squared(), bands, 1) ** 2, seen
-        return jnp.concatenate([pool(x) for x in parts], axis=-1), pool(second**2)
+        return jnp.concatenate([*map(pool, parts), uniform], axis=-1), pool(second**2)
+
+    def _embed(self, maps: Array) -> Array:
+        return jnp.einsum("mz,bczkyx->cmbkyx", self.redshift(), maps)
 
     def _filter(self, maps: Array) -> tuple[Array, Array]:
         """Bands of E, `(mode, scale, y, sample x block, x)`, and B with no scale axis."""
         ny, nx = maps.shape[-2:]
-        first, second = jnp.einsum("mz,bczkyx->cmbkyx", self.redshift(), maps)
+        first, second = maps
         if self.spin:
             phase = Patch((ny, nx), 1.0).spin_phase.conj().at[0, 0].set(0)[None, None, None]
             spectrum = jnp.fft.fft2(jax.lax.complex(first, second))
@@ -148,6 +160,12 @@ class FilterStem(nnx.Module):
             "mts,msybx->mtybx", self.gain[...][..., None] * differences[None], smoothed
         )
         return bands, second * self.gain[...][:, 0, None, None, None]
+
+
+def _pairs(modes: int) -> np.ndarray:
+    """Unit vectors along each mode and each sum of two."""
+    pairs = np.eye(modes)[np.stack(np.triu_indices(modes))].sum(0)
+    return pairs / np.linalg.norm(pairs, axis=1, keepdims=True)
 
 
 def _gaussians(n: int, scales: int) -> Array:

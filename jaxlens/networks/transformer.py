@@ -110,7 +110,8 @@ class ShearTransformer(nnx.Module):
         self.stem = FilterStem(**stem, rngs=rngs)
         self.merger = _Block(width, heads, rngs)
         self.encoders = nnx.List([_Block(width, heads, rngs) for _ in range(depth)])
-        self.summarise = nnx.Linear(width, features, rngs=rngs)
+        orthogonal = nnx.initializers.orthogonal()
+        self.summarise = nnx.Linear(2 * width, features, kernel_init=orthogonal, rngs=rngs)
         self.heads = nnx.List(
             nnx.Sequential(
                 nnx.Linear(features, width, rngs=rngs), nnx.gelu, nnx.Linear(width, 2, rngs=rngs)
@@ -152,7 +153,8 @@ class ShearTransformer(nnx.Module):
         for encoder in self.encoders:
             tokens = encoder(tokens)
         # The field is statistically homogeneous, so tokens carry no position.
-        features = self.summarise(tokens.mean(1))
+        # The stem's tokens also bypass the blocks, whose training would blur their fine detail.
+        features = self.summarise(jnp.concatenate([tokens, pairs[:, :, 0]], axis=-1).mean(1))
         mean, log_variance = jnp.stack([head(features) for head in self.heads], 1).transpose(
             2, 0, 1
         )
