@@ -83,6 +83,14 @@ def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     assert np.median(scores) > -np.log(0.3 * 0.8) + 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
+def test_training_on_ever_new_mocks(tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "full", dataclasses.replace(TINY, keep_maps=False, subsets=8))
+    summary = run(tmp_path, "--size", "full")["summaries"]["transformer"]
+    assert summary["log_posterior"] > summary["log_prior"] + 0.5
+
+
 def test_mocks_have_the_correlations_of_the_nbody_sky(data_dir):
     shells = jl.io.read_shells(data_dir / "nbody" / "run_a")
     mocks = Mocks(SIZES["quick"], shells)

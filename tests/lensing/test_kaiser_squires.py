@@ -20,8 +20,10 @@ def sky():
 
 
 def test_quadrupole_in_closed_form(sky):
-    gamma = jl.shear_from_convergence(1 + np.cos(THETA) + P2, sky)
-    np.testing.assert_allclose(gamma, -(np.sin(THETA) ** 2) / 2, atol=1e-5)
+    gamma = -(np.sin(THETA) ** 2) / 2 + 0j
+    np.testing.assert_allclose(
+        jl.shear_from_convergence(1 + np.cos(THETA) + P2, sky), gamma, atol=1e-5
+    )
     np.testing.assert_allclose(jl.convergence_from_shear(gamma, sky), P2, atol=1e-5)
 
 

@@ -96,7 +96,7 @@ class Mocks(eqx.Module):
             self.window = healpix_window(like.nside, ell) * (ell <= self.band_limit + 0.5)
         self.plan = CorrelationPlan(self.crop, np.geomspace(self.crop.pixel_arcmin, 120, 6))
 
-    def shear(self, key: Array, parameters: Array) -> Array:
+    def shear(self, key: Array, parameters: Any) -> Array:
         """Noise-free `(block, slice, ny, nx)` for the six parameters of `PRIOR`."""
         shells_key, crop_key = jax.random.split(key)
         cosmo = Cosmology(*parameters)
@@ -144,7 +144,7 @@ class Mocks(eqx.Module):
         xi = shear_correlation(eight, self.plan, mask[:, None]).pool().vector
         return Observation(shear_to_channels(denoised), xi)
 
-    def draw(self, key: Array, parameters: Array) -> Observation:
+    def draw(self, key: Array, parameters: Any) -> Observation:
         """Simulate and observe one sample."""
         sky_key, survey_key = jax.random.split(key)
         return self.observe(survey_key, self.shear(sky_key, parameters))
