@@ -226,7 +226,7 @@ def _require_options(schedule: str, positive: dict, non_negative: dict) -> None:
 
 
 def _report_failures(skipped: int, history: History) -> None:
-    failed = ~np.isfinite(history.validation_loss)
+    failed = ~np.isfinite(np.asarray(history.validation_loss))
     if failed.all():
         raise FloatingPointError("the validation loss was never finite: check the validation data")
     if skipped or failed.any():

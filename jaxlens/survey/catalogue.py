@@ -108,7 +108,7 @@ def _columns(galaxies: int, **columns: Values) -> list[Any]:
             f"but is {array.dtype} of shape {array.shape}",
         )
     with jax.ensure_compile_time_eval():
-        return jnp.broadcast_arrays(*arrays)
+        return list(jnp.broadcast_arrays(*arrays))
 
 
 def _usable(weights: Any) -> Any:
