@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from scipy.special import ndtr
 
 from jaxlens.inference import NeuralPosterior, OutOfRangeWarning, calibrate, fit_npe
 from jaxlens.inference.conditioning import fit_conditioning
@@ -54,7 +55,7 @@ def test_no_mass_leaves_the_box(rng):
     assert np.all((samples >= 0) & (samples <= 1))
 
     # Cells crowd towards the edges, as the mass does; the outermost lie beyond them.
-    edges = np.concatenate([[-1], np.sin(np.linspace(0, np.pi / 2, 301)) ** 2, [2]])
+    edges = np.concatenate([[-1], [0], ndtr(np.linspace(-5, 5, 401)), [1, 2]])
     centres = (edges[1:] + edges[:-1]) / 2
     grid = np.stack(np.meshgrid(centres, centres), axis=-1)
     with pytest.warns(OutOfRangeWarning):
