@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, as_floating, is_traced, nan_unless, on_host, require
 from jaxlens.geometry import Geometry, Patch
+from jaxlens.geometry._weights import as_slices, as_weights, fits, require_good_where
 from jaxlens.summaries._pair_sums import PatchPairSums
-from jaxlens.summaries._weights import as_slices, as_weights, fits, require_good_where
 
 
 class CorrelationPlan(eqx.Module):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Inexact
 
 from jaxlens._arrays import Values
 from jaxlens.geometry import Geometry
-from jaxlens.summaries._weights import apply_mask, as_slice_mask, as_slices
+from jaxlens.geometry._weights import apply_mask, as_slice_mask, as_slices
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Complex, Float, Inexact
 
 from jaxlens._arrays import Values, as_floating
 from jaxlens.geometry import Geometry, smooth
-from jaxlens.summaries._weights import apply_mask, as_slice_mask, as_slices
+from jaxlens.geometry._weights import apply_mask, as_slice_mask, as_slices
 from jaxlens.summaries.pca import require_components, truncate
 
 #: The paper's Fourier widths of 10, 20 and 40 modes, on its 12.8 degree blocks.

@@ -1,4 +1,4 @@
-"""Checks on the masks and weights that summaries take."""
+"""Checks on maps in redshift slices, and on their masks and weights."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import Values, is_traced, on_host, real_dtype, require, require_good_pixels
-from jaxlens.geometry import Geometry
+from jaxlens.geometry.base import Geometry
 
 
 def as_slices(gamma: Values, geometry: Geometry, *, spin: int | None = None) -> Any:
