@@ -1,5 +1,6 @@
 """Parameters, distances, growth, power spectra, redshift distributions and Limber spectra."""
 
+from jaxlens.cosmology.alignments import alignment_amplitude
 from jaxlens.cosmology.background import comoving_distance, growth_factor, redshift_at_distance
 from jaxlens.cosmology.limber import convergence_spectra, shell_spectra
 from jaxlens.cosmology.parameters import Cosmology
@@ -11,6 +12,7 @@ __all__ = [
     "Cosmology",
     "PowerTable",
     "RedshiftDistribution",
+    "alignment_amplitude",
     "comoving_distance",
     "convergence_spectra",
     "growth_factor",
