@@ -10,6 +10,7 @@ from jaxlens.inference.calibration import (
 from jaxlens.inference.npe import fit_npe
 from jaxlens.inference.posterior import NeuralPosterior, OutOfRangeWarning
 from jaxlens.inference.prior import Prior
+from jaxlens.inference.quasi_random import quasi_random_design
 
 __all__ = [
     "Calibration",
@@ -21,4 +22,5 @@ __all__ = [
     "fit_npe",
     "gaussian_pit",
     "pit",
+    "quasi_random_design",
 ]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxlens._arrays import Values, as_floating, require
-from jaxlens.inference.prior import Prior, factors
+from jaxlens.inference.prior import Prior, factors, to_quantiles
 
 #: Departures from the prior are reported beyond about this many standard errors.
 _SIGNIFICANCE = 4.5
@@ -104,24 +104,6 @@ def _importance_weights(
     return np.exp(np.where(inside, log_ratio - log_ratio[inside].max(), -np.inf))
 
 
-def _quantiles(theta: np.ndarray, prior: Prior) -> np.ndarray:
-    """Numbers that are independent and uniform on (0, 1), if theta follows the prior."""
-    from scipy.stats import truncnorm
-
-    low, high, centre, whitening = (
-        np.asarray(a, float) for a in (prior.low, prior.high, prior.centre, prior.whitening)
-    )
-    white = (theta - centre) @ whitening.T
-    columns = []
-    for k, precision in enumerate(np.diag(whitening)):
-        if precision == 0:
-            columns.append((theta[:, k] - low[k]) / (high[k] - low[k]))
-        else:
-            limits = (low[k] - centre[k]) * precision, (high[k] - centre[k]) * precision
-            columns.append(truncnorm.cdf(white[:, k], *limits))
-    return np.column_stack(columns)
-
-
 def _compare_with_prior(
     theta: np.ndarray, weights: np.ndarray, prior: Prior, weighted: bool
 ) -> None:
@@ -135,7 +117,7 @@ def _compare_with_prior(
             f"proposal is so unlike the prior that {len(distinct)} sets of parameters count "
             f"as {effective:.0f}: simulate nearer to the prior"
         )
-    quantiles = _quantiles(distinct, prior)
+    quantiles = to_quantiles(prior, distinct)
     order = np.argsort(quantiles, axis=0)
     gaps = np.cumsum(shares[order], axis=0) - np.take_along_axis(quantiles, order, axis=0)
     centred = np.sqrt(12) * (quantiles - 0.5)

@@ -76,6 +76,13 @@ def factors(distribution: Any) -> Sequence[Any]:
     )
 
 
+def as_count(name: str, n: Any, least: int = 1) -> int:
+    """Check a number of draws."""
+    if not isinstance(n, int | np.integer) or n < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {n!r}")
+    return int(n)
+
+
 def _describe(distribution: Any) -> tuple[Any, ...]:
     """The fields of `Prior` for one NumPyro distribution."""
     import numpyro.distributions as dist
@@ -116,6 +123,37 @@ def _describe(distribution: Any) -> tuple[Any, ...]:
     nearest = np.clip(0, *limits)
     log_norm = np.sum(truncnorm.logpdf(nearest, *limits) + nearest**2 / 2 - np.log(scale))
     return low, high, centre, np.linalg.inv(root), log_norm
+
+
+def _independent_parts(prior: Prior) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+    """A centre and a matrix that make the parameters independent, and each one's distribution."""
+    from scipy.stats import truncnorm, uniform
+
+    low, high, centre, whitening = (
+        np.asarray(a, float) for a in (prior.low, prior.high, prior.centre, prior.whitening)
+    )
+    flat = np.diag(whitening) == 0
+    matrix = whitening + np.diag(flat)
+    limits = (np.stack([low, high]) - centre) * np.diag(matrix)
+    parts = [
+        uniform(a, b - a) if is_flat else truncnorm(a, b)
+        for is_flat, a, b in zip(flat, *limits, strict=True)
+    ]
+    return centre, matrix, parts
+
+
+def to_quantiles(prior: Prior, theta: np.ndarray) -> np.ndarray:
+    """Numbers that are independent and uniform on (0, 1), if the rows follow the prior."""
+    centre, matrix, parts = _independent_parts(prior)
+    white = matrix @ (theta - centre).T
+    return np.column_stack([part.cdf(row) for part, row in zip(parts, white, strict=True)])
+
+
+def from_quantiles(prior: Prior, quantiles: np.ndarray) -> np.ndarray:
+    """The inverse of `to_quantiles`."""
+    centre, matrix, parts = _independent_parts(prior)
+    white = [part.ppf(row) for part, row in zip(parts, quantiles.T, strict=True)]
+    return centre + np.linalg.solve(matrix, np.array(white)).T
 
 
 def _edges(prior: Prior, like: Array) -> tuple[Array, Array, Array]:
