@@ -1,6 +1,12 @@
 """Trainable models, and the one loop that trains them."""
 
 from jaxlens.networks.data import Standardiser, split_rows
+from jaxlens.networks.ensembles import (
+    ensemble_weights,
+    initialise_ensemble,
+    map_members,
+    train_ensemble,
+)
 from jaxlens.networks.flows import Flow
 from jaxlens.networks.training import History, initialise, train
 from jaxlens.networks.transformer import Prediction, ShearTransformer, transformer_loss
@@ -11,8 +17,12 @@ __all__ = [
     "Prediction",
     "ShearTransformer",
     "Standardiser",
+    "ensemble_weights",
     "initialise",
+    "initialise_ensemble",
+    "map_members",
     "split_rows",
     "train",
+    "train_ensemble",
     "transformer_loss",
 ]

@@ -1,32 +1,30 @@
 """The one training loop, for flows and compressors alike."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from jaxlens.networks import _steps
+from jaxlens.networks._steps import Loss
 from jaxlens.networks.data import count_rows, host_rng
 
 Module = TypeVar("Module", bound=nnx.Module)
-Loss = Callable[[Any, Any, Any, Any], Any]
 
-_ADAM = optax.scale_by_adam(b2=0.99)
 _MOST_BYTES_COPIED = 2**27
 
 
 class History(eqx.Module):
     """What happened in each epoch of `train`.
+
+    For an ensemble the arrays are `(member, epoch)`, and NaN after a member has stopped.
 
     Attributes:
         train_loss: The mean loss over the epoch's steps.
@@ -39,19 +37,20 @@ class History(eqx.Module):
     learning_rate: np.ndarray | Array
 
     @property
-    def best_epoch(self) -> int:
-        """The index of the epoch whose weights were kept."""
-        losses = np.asarray(self.validation_loss)
-        return int(np.argmin(np.where(np.isfinite(losses), losses, np.inf)))
+    def best_epoch(self) -> Any:
+        """The index of the epoch whose weights were kept; an array for an ensemble."""
+        epoch = _finite_or_worst(self.validation_loss).argmin(axis=-1)
+        return epoch if epoch.ndim else int(epoch)
 
+    @property
+    def best_loss(self) -> Any:
+        """The validation loss of the weights that were kept; an array for an ensemble."""
+        return _finite_or_worst(self.validation_loss).min(axis=-1)
 
-class _State(NamedTuple):
-    """Weights are one vector: the optimiser then costs the same to compile for any model."""
-
-    weights: Any
-    averaged: Any
-    moments: Any
-    buffers: Any
+    def member(self, index: int | np.integer) -> "History":
+        """The epochs that one member of an ensemble ran."""
+        ran = np.isfinite(self.learning_rate[index])
+        return jax.tree.map(lambda values: values[index][ran], self)
 
 
 def initialise(key: Array, constructor: Callable[..., Module], **config: Any) -> Module:
@@ -86,6 +85,7 @@ def train(
     validation_loss: Loss | None = None,
     validation_batch_size: int | None = None,
     progress: bool | str = False,
+    stacked: bool = False,
 ) -> History:
     """Train a model in place with AdamW, leaving it with its best weights.
 
@@ -125,6 +125,7 @@ def train(
         validation_batch_size: `batch_size` by default. Every row is used once, so a
             size that does not divide their number costs one more compilation.
         progress: Whether to show a progress bar, or its label.
+        stacked: Whether `model` is an ensemble; see `train_ensemble`.
 
     Raises:
         FloatingPointError: Every step of an epoch, or every validation, was not
@@ -158,21 +159,25 @@ def train(
     model.train()
     training_graph, params, *others = nnx.split(model, nnx.Param, ...)
     model.eval()
-    validate = partial(_validate, validation_loss or loss, nnx.graphdef(model))
-    descend = partial(_descend, loss, training_graph)
-    state = best = _start(params, others[0])
+    validate = partial(_steps.validate, validation_loss or loss, nnx.graphdef(model))
+    descend = partial(_steps.descend, loss, training_graph)
+    members = (count_rows("the variables of models", (params, others)),) if stacked else ()
+    state = best = _steps.start(stacked, params, others[0])
     settings = np.array([weight_decay, max_gradient_norm, max(average_epochs * steps, 1)], "f4")
 
     rng = host_rng(key)
-    records: list[tuple[float, float, float]] = []
-    peak, lowest, to_beat, stalled, skipped = learning_rate, math.inf, math.inf, 0, 0
+    records = []
+    peak, stalled = np.full(members, float(learning_rate)), np.zeros(members, int)
+    lowest, to_beat = np.full(members, np.inf), np.full(members, np.inf)
+    running, skipped = np.ones(members, bool), 0
     label = progress if isinstance(progress, str) else "training"
     with tqdm(total=max_epochs, desc=label, unit="epoch", disable=not progress) as bar:
         for epoch in range(max_epochs):
             elapsed = epoch + np.arange(steps) / steps
-            rates = peak * np.minimum((elapsed + 1 / steps) / max(warmup_epochs, 1 / steps), 1)
+            pace = np.minimum((elapsed + 1 / steps) / max(warmup_epochs, 1 / steps), 1)
             if schedule == "cosine":
-                rates *= np.cos(np.pi / 2 * elapsed / max_epochs) ** 2
+                pace *= np.cos(np.pi / 2 * elapsed / max_epochs) ** 2
+            rates = np.multiply.outer(pace, peak * running)
             order = rng.permutation(rows)[: steps * batch_size].reshape(steps, batch_size)
             pieces = []
             for part, batches, index in _visit(data, order):
@@ -180,8 +185,8 @@ def train(
                     params, state, part, batches, np.float32(rates[index]), settings, key, context
                 )
                 pieces.append(piece)
-            losses = np.concatenate(pieces)
-            if np.isnan(losses).all():
+            losses = np.where(running, np.concatenate(pieces), 0)
+            if np.isnan(losses).all(axis=0).any():
                 raise FloatingPointError(
                     f"the loss or its gradient was not finite in any step of epoch {epoch}: "
                     "check the data, or lower learning_rate"
@@ -193,25 +198,33 @@ def train(
                 validation_rows,
                 validation_batch_size,
             )
-            records.append((np.nanmean(losses), score, rates[-1]))
-            bar.set_postfix(train=f"{records[-1][0]:.4g}", valid=f"{score:.4g}", refresh=False)
+            records.append(np.where(running, [np.nanmean(losses, 0), score, rates[-1]], np.nan))
+            shown = records[-1][:2, running].mean(axis=1)
+            bar.set_postfix(train=f"{shown[0]:.4g}", valid=f"{shown[1]:.4g}", refresh=False)
             bar.update()
 
-            stalled += 1
-            if -math.inf < score < lowest:
-                best, lowest = state, score
-            if -math.inf < score < to_beat:
-                to_beat, stalled = score - min_improvement, 0
-            elif stalled == patience:
+            score = _finite_or_worst(records[-1][1])
+            if (better := score < lowest).any():
+                best = state if better.all() else _steps.choose(better, state, best)
+                lowest = np.minimum(lowest, score)
+            improved = score < to_beat
+            to_beat = np.where(improved, score - min_improvement, to_beat)
+            stalled = np.where(improved, 0, stalled + 1)
+            running &= stalled != patience
+            if not running.any():
                 bar.total = epoch + 1
                 break
-            elif schedule == "plateau" and stalled % plateau_patience == 0:
-                peak *= plateau_factor
+            if schedule == "plateau":
+                peak *= np.where(~improved & (stalled % plateau_patience == 0), plateau_factor, 1)
 
-    history = History(*np.array(records).T)
+    history = History(*np.stack(records, axis=-1))
     _report_failures(int(skipped), history)
-    nnx.update(model, _unravel(params, best.averaged), best.buffers)
+    nnx.update(model, _steps.unravel(params, best.averaged), best.buffers)
     return history
+
+
+def _finite_or_worst(losses: Any) -> np.ndarray:
+    return np.where(np.isfinite(losses), losses, np.inf)
 
 
 def _require_options(schedule: str, positive: dict, non_negative: dict) -> None:
@@ -226,8 +239,8 @@ def _require_options(schedule: str, positive: dict, non_negative: dict) -> None:
 
 
 def _report_failures(skipped: int, history: History) -> None:
-    failed = ~np.isfinite(np.asarray(history.validation_loss))
-    if failed.all():
+    failed = ~np.isfinite(history.validation_loss) & np.isfinite(history.learning_rate)
+    if np.isinf(history.best_loss).any():
         raise FloatingPointError("the validation loss was never finite: check the validation data")
     if skipped or failed.any():
         warnings.warn(
@@ -266,100 +279,17 @@ def _visit(data: Any, order: np.ndarray) -> Iterator[tuple[Any, np.ndarray, slic
         yield batch, np.arange(len(rows))[None], slice(step, step + 1)
 
 
-def _mean_over_rows(evaluate: Callable, data: Any, rows: int, batch_size: int) -> float:
+def _mean_over_rows(evaluate: Callable, data: Any, rows: int, batch_size: int) -> Any:
     whole, rest = np.split(np.arange(rows), [rows - rows % batch_size])
     total = 0.0
     for order in (whole.reshape(-1, batch_size), rest[None]):
         if order.size:
             for part, batches, index in _visit(data, order):
                 losses = np.asarray(evaluate(part, batches, order[index, 0]), float)
-                total += losses.sum() * order.shape[1]
-    return float(total / rows)
+                total += losses.sum(axis=0) * order.shape[1]
+    return total / rows
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _initialise(key: Array, constructor: Callable, config: tuple) -> Any:
     return nnx.split(constructor(**dict(config), rngs=nnx.Rngs(key)))
-
-
-@jax.jit
-def _start(params: Any, buffers: Any) -> _State:
-    weights, _ = ravel_pytree(params)
-    return _State(weights, weights, _ADAM.init(weights), buffers)
-
-
-@jax.jit
-def _unravel(like: Any, weights: Array) -> Any:
-    return ravel_pytree(like)[1](weights)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _descend(
-    loss: Loss,
-    graph: Any,
-    like: Any,
-    state: _State,
-    data: Any,
-    batches: Array,
-    rates: Array,
-    settings: Array,
-    key: Array,
-    context: Any,
-) -> tuple[_State, Array]:
-    """Take one step for each batch. The loss of a skipped step is NaN."""
-    weight_decay, max_norm, average_steps = settings
-    decays, _ = ravel_pytree(jax.tree.map(lambda p: jnp.full_like(p, p.ndim > 1), like))
-
-    def step(state: _State, inputs: tuple[Array, Array]) -> tuple[_State, Array]:
-        rows, rate = inputs
-        count = state.moments.count
-
-        def objective(params: Any) -> tuple[Array, Any]:
-            model = nnx.merge(graph, params, state.buffers, copy=True)
-            value = loss(model, _take(data, rows), jax.random.fold_in(key, 2 * count), context)
-            return value, nnx.state(model, nnx.Not(nnx.Param))
-
-        params = _unravel(like, state.weights)
-        (value, buffers), gradients = jax.value_and_grad(objective, has_aux=True)(params)
-        gradient, _ = ravel_pytree(gradients)
-        norm = jnp.sqrt(gradient @ gradient)
-        good = jnp.isfinite(value + norm)
-        gradient = jnp.where(good, gradient * jnp.minimum(max_norm / norm, 1), 0)
-        direction, moments = _ADAM.update(gradient, state.moments)
-        direction += weight_decay * decays * state.weights
-        weights = state.weights - jnp.where(good, rate, 0) * direction
-        # Early on, the average spans only the latest quarter of the steps.
-        share = jnp.maximum(1 / average_steps, 4 / (count + 4))
-        averaged = (1 - share) * state.averaged + share * weights
-        buffers = jax.tree.map(partial(jnp.where, good), buffers, state.buffers)
-        state = _State(weights, averaged.astype(weights.dtype), moments, buffers)
-        return state, jnp.where(good, value, jnp.nan)
-
-    return jax.lax.scan(step, state, (batches, rates))
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _validate(
-    loss: Loss,
-    graph: Any,
-    like: Any,
-    state: _State,
-    key: Array,
-    context: Any,
-    data: Any,
-    batches: Array,
-    labels: Array,
-) -> Array:
-    """The loss of each batch, whose label sets its key. Training has the even keys."""
-    params = _unravel(like, state.averaged)
-
-    def evaluate(inputs: tuple[Array, Array]) -> Array:
-        rows, label = inputs
-        model = nnx.merge(graph, params, state.buffers, copy=True)
-        return loss(model, _take(data, rows), jax.random.fold_in(key, 2 * label + 1), context)
-
-    return jax.lax.map(evaluate, (batches, labels))
-
-
-def _take(data: Any, rows: Array) -> Any:
-    return jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), data)

@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxlens.networks import initialise, train
+from jaxlens.networks import (
+    ensemble_weights,
+    initialise,
+    initialise_ensemble,
+    map_members,
+    train,
+    train_ensemble,
+)
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -126,3 +133,55 @@ def test_arrays_on_disk_are_read_a_batch_at_a_time():
 def test_bad_input_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         fit(**bad)
+
+
+class Scaled(nnx.Module):
+    """A line with a fixed gain, which makes members learn and overfit at different rates."""
+
+    def __init__(self, *, gain=1.0, rngs):
+        self.line = nnx.Linear(3, 1, rngs=rngs)
+        self.gain = nnx.Variable(jnp.float32(gain))
+
+    def __call__(self, x):
+        return self.gain[...] * self.line(x)
+
+
+def noisy_error(model, batch, key, context):
+    x, y = batch
+    return squared_error(model, (x + 0.1 * jax.random.normal(key, x.shape), y), key, context)
+
+
+def test_members_end_as_if_trained_alone():
+    gains = np.float32([0.3, 1, 3])
+    arguments = noisy_error, DATA, (VALIDATION[0], VALIDATION[1] / 2)
+    options = {"batch_size": 8, "validation_batch_size": 10, "learning_rate": 0.03}
+    options |= {"patience": 5, "plateau_patience": 2, "max_gradient_norm": 4, "weight_decay": 0.1}
+    models = initialise_ensemble(KEY, 3, Scaled)
+    models.gain[...] = gains
+    together = train_ensemble(KEY, models, *arguments, **options)
+    assert len(set(together.best_epoch)) == 3
+    for index, gain in enumerate(gains):
+        model = initialise(jax.random.fold_in(KEY, index), Scaled)
+        model.gain[...] = gain
+        alone = train(KEY, model, *arguments, **options)
+        chex.assert_trees_all_close(together.member(index), alone, rtol=1e-4)
+        np.testing.assert_allclose(models.line.kernel[index], model.line.kernel[...], rtol=1e-4)
+    losses = map_members(noisy_error, models, arguments[2], jax.random.fold_in(KEY, 1), None)
+    np.testing.assert_allclose(losses, together.best_loss, rtol=1e-5)
+
+    models.gain[...] = np.float32([1, np.nan, 1])
+    with pytest.raises(FloatingPointError, match="any step"):
+        train_ensemble(KEY, models, *arguments, **options)
+    with pytest.raises(ValueError, match="models"):
+        train_ensemble(KEY, model, *arguments)
+    with pytest.raises(ValueError, match="members"):
+        initialise_ensemble(KEY, 0, Scaled)
+
+
+def test_lower_losses_get_larger_weights():
+    for offset in (0, 1e4, -1e4):
+        weights = ensemble_weights(np.add([1, 2], offset))
+        np.testing.assert_allclose(weights, [0.731, 0.269], atol=5e-4)
+    for bad in ([1, np.nan], [[1, 2]], []):
+        with pytest.raises(ValueError, match="validation_losses"):
+            ensemble_weights(bad)
