@@ -11,13 +11,17 @@ import numpy as np
 
 from jaxlens._arrays import Values
 from jaxlens.geometry import Patch
+from jaxlens.inference import Calibration
 from jaxlens.networks import History
+from jaxlens.validation import Tarp
+from jaxlens.validation._inputs import as_names, as_vector, pooled
+from jaxlens.validation.export import SYMBOLS
+from jaxlens.validation.intervals import density_level, marginal_density
 
-__all__ = ["corner", "losses", "maps", "pit_histograms", "predictions"]
+__all__ = ["corner", "coverage", "losses", "maps", "marginals", "pit_histograms", "predictions"]
 
 #: From the palette of Okabe and Ito, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-_SYMBOLS = {"Omega_m": r"$\Omega_m$", "sigma8": r"$\sigma_8$", "S8": "$S_8$", "w0": "$w_0$"}
 
 
 def _grid(rows: int, columns: int, width: float, height: float) -> tuple[Any, np.ndarray]:
@@ -28,7 +32,7 @@ def _grid(rows: int, columns: int, width: float, height: float) -> tuple[Any, np
 
 
 def _symbol(name: str) -> str:
-    return _SYMBOLS.get(name, name)
+    return f"${SYMBOLS[name]}$" if name in SYMBOLS else name
 
 
 def _colour(index: int) -> str:
@@ -106,45 +110,102 @@ def pit_histograms(values: Mapping[str, Values], names: Sequence[str], bins: int
     return figure
 
 
-def corner(samples: Mapping[str, Values], names: Sequence[str], truth: Values | None = None) -> Any:
-    """Show the marginals of each posterior `(sample, parameter)`, with 68% and 95% contours."""
-    from scipy.ndimage import gaussian_filter
+def coverage(curves: Mapping[str, Tarp | Calibration]) -> Any:
+    """Show how often each test's regions hold the truth, and below it the excess.
 
-    figure, axes = _grid(len(names), len(names), 3.0, 3.0)
-    points = {title: np.asarray(values) for title, values in samples.items()}
-    bounds = np.concatenate([np.percentile(x, [0.02, 99.98], axis=0) for x in points.values()])
-    marker = np.empty((0, len(names))) if truth is None else np.asarray(truth)[None]
-    bounds = np.concatenate([bounds, marker])
-    edges = np.linspace(bounds.min(0), bounds.max(0), 61).T
-    centres = (edges[:, 1:] + edges[:, :-1]) / 2
+    An exact posterior follows the diagonal. The dashed lines around zero are the limits
+    beyond which a TARP curve of the same colour fails.
+    """
+    figure, ((top,), (bottom,)) = _grid(2, 1, 4.2, 2.7)
+    top.get_gridspec().set_height_ratios([2.2, 1])
+    levels = np.linspace(0, 1, 101)
+    top.plot(levels, levels, color="k", linewidth=0.8)
+    bottom.axhline(0, color="k", linewidth=0.8)
+    for index, (title, curve) in enumerate(curves.items()):
+        covered = curve.coverage(levels)
+        top.plot(levels, covered, color=_colour(index), label=title)
+        bottom.plot(levels, covered - levels, color=_colour(index))
+        if isinstance(curve, Tarp):
+            bottom.hlines([-curve.limit, curve.limit], 0, 1, _colour(index), "--", linewidth=0.8)
+    top.set(ylabel="coverage", xlim=(0, 1), ylim=(0, 1), xticklabels=[])
+    bottom.set(xlabel="credibility", ylabel="excess", xlim=(0, 1))
+    top.legend(frameon=False, loc="upper left")
+    return figure
+
+
+def marginals(samples: Mapping[str, Any], names: Sequence[str], truth: Values | None = None) -> Any:
+    """Overlay the one-dimensional marginals of posteriors. The arguments are those of `corner`."""
+    points, marker, limits = _posteriors(samples, names, truth)
+    figure, (axes,) = _grid(1, len(names), 3.6, 3.1)
+    for column, ax in enumerate(axes):
+        _densities(ax, points, marker, column)
+        ax.set(xlabel=_symbol(names[column]), xlim=limits[column])
+    handles, titles = axes[0].get_legend_handles_labels()
+    figure.legend(handles, titles, frameon=False, loc="outside upper center", ncols=2 * len(names))
+    return figure
+
+
+def corner(samples: Mapping[str, Any], names: Sequence[str], truth: Values | None = None) -> Any:
+    """Show the marginals of each posterior, with 68% and 95% contours.
+
+    Densities and contours keep their height right up to a hard edge of the samples.
+
+    Args:
+        samples: For each title, `(sample, parameter)`, `Chains` or `Blinded`.
+        names: The name of each parameter.
+        truth: A point to mark.
+    """
+    points, marker, limits = _posteriors(samples, names, truth)
+    size = 3.0 if len(names) < 3 else 2.4
+    figure, axes = _grid(len(names), len(names), size, size)
     for (row, column), ax in np.ndenumerate(axes):
         if column > row:
             ax.set_axis_off()
             continue
-        for index, (title, x) in enumerate(points.items()):
-            if row == column:
-                density = np.histogram(x[:, row], edges[row], density=True)[0]
-                ax.plot(
-                    centres[row], gaussian_filter(density, 1), color=_colour(index), label=title
-                )
-            else:
-                counts = np.histogram2d(x[:, row], x[:, column], (edges[row], edges[column]))[0]
-                counts = gaussian_filter(counts, 0.7)
-                ranked = np.sort(counts, axis=None)[::-1]
-                levels = ranked[
-                    np.searchsorted(ranked.cumsum(), np.array([0.95, 0.68]) * ranked.sum())
-                ]
-                ax.contour(centres[column], centres[row], counts, levels, colors=_colour(index))
-        for point in marker:
-            ax.axvline(point[column], color="k", linestyle=":", linewidth=1, label="truth")
-            if row != column:
-                ax.axhline(point[row], color="k", linestyle=":", linewidth=1)
-        ax.set_xlim(edges[column, [0, -1]])
         if row == column:
-            ax.set(yticks=[], ylim=(0, None))
-        elif column == 0:
-            ax.set_ylabel(_symbol(names[row]))
-        if row == len(names) - 1:
-            ax.set_xlabel(_symbol(names[column]))
+            _densities(ax, points, marker, column)
+        else:
+            _contours(ax, points, marker, [column, row])
+            ax.set(ylim=limits[row], ylabel="" if column else _symbol(names[row]))
+        last = row == len(names) - 1
+        ax.set(xlim=limits[column], xlabel=_symbol(names[column]) if last else "")
+        ax.tick_params(labelbottom=last, labelleft=column == 0)
     axes[0, -1].legend(*axes[0, 0].get_legend_handles_labels(), frameon=False, loc="center")
     return figure
+
+
+def _posteriors(
+    samples: Mapping[str, Any], names: Sequence[str], truth: Values | None
+) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """The checked samples, none or one point to mark, and each parameter's axis limits."""
+    points = {title: pooled(values) for title, values in samples.items()}
+    for values in points.values():
+        as_names(names, values.shape[1])
+    marker = np.empty((0, len(names)))
+    if truth is not None:
+        marker = as_vector("truth", truth, len(names))[None]
+    bounds = np.concatenate([np.percentile(x, [0.05, 99.95], axis=0) for x in points.values()])
+    margin = 0.02 * np.ptp(bounds, axis=0)
+    bounds = np.concatenate([bounds, marker - margin, marker + margin])
+    return points, marker, np.column_stack([bounds.min(axis=0), bounds.max(axis=0)])
+
+
+def _densities(ax: Any, points: dict[str, np.ndarray], marker: np.ndarray, column: int) -> None:
+    for index, (title, x) in enumerate(points.items()):
+        (grid,), density = marginal_density(x[:, [column]])
+        ax.plot(grid, density, color=_colour(index), label=title)
+    for point in marker:
+        ax.axvline(point[column], color="k", linestyle=":", linewidth=1, label="truth")
+    ax.set(yticks=[], ylim=(0, None))
+
+
+def _contours(ax: Any, points: dict[str, np.ndarray], marker: np.ndarray, pair: list[int]) -> None:
+    for index, x in enumerate(points.values()):
+        grids, density = marginal_density(x[:, pair])
+        levels = [density_level(density, mass) for mass in (0.95, 0.68)]
+        colour = _colour(index)
+        ax.contourf(*grids, density.T, [levels[1], np.inf], colors=colour, alpha=0.2)
+        ax.contour(*grids, density.T, levels, colors=colour, linewidths=[0.9, 1.5])
+    for across, up in marker[:, pair]:
+        ax.axvline(across, color="k", linestyle=":", linewidth=1)
+        ax.axhline(up, color="k", linestyle=":", linewidth=1)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, as_floating, nan_unless, on_host, require
 from jaxlens.inference.design import as_table
+from jaxlens.inference.marginal import as_subset, kernel_densities, marginal_log_prior, quadrature
 from jaxlens.inference.posterior import OutOfRangeWarning
 
 #: Samples drawn at once by `calibrate`: few enough to stay in cache.
@@ -74,6 +76,8 @@ class Calibration(eqx.Module):
         log_posterior: The mean of `log_prob`: the score by which to compare summaries.
         log_posterior_error: Its standard error.
         log_prior: The mean log prior density at the true parameters.
+        samples: The posterior samples, (row, sample, parameter).
+        marginal: All of the above for a subset of the parameters, if that was asked for.
     """
 
     log_prob: np.ndarray
@@ -85,14 +89,16 @@ class Calibration(eqx.Module):
     log_posterior: float
     log_posterior_error: float
     log_prior: float
+    samples: np.ndarray
+    marginal: "Calibration | None" = None
 
     def coverage(self, levels: Values) -> np.ndarray | np.floating:
         """How often the joint highest-density region of each level holds the truth."""
-        return np.mean(_levels(levels)[..., None] >= self.credibility, axis=-1)
+        return np.mean(as_levels(levels)[..., None] >= self.credibility, axis=-1)
 
     def marginal_coverage(self, levels: Values) -> np.ndarray:
         """How often each parameter's equal-tailed interval holds it: `(*levels, parameter)`."""
-        return np.mean(_levels(levels)[..., None, None] >= abs(2 * self.pit - 1), axis=-2)
+        return np.mean(as_levels(levels)[..., None, None] >= abs(2 * self.pit - 1), axis=-2)
 
 
 def calibrate(
@@ -102,6 +108,8 @@ def calibrate(
     x: Values,
     n_samples: int = 500,
     groups: Values | None = None,
+    *,
+    marginal: Sequence[int] | np.ndarray | None = None,
 ) -> Calibration:
     """Test a posterior on simulations that neither it nor its compressor has seen.
 
@@ -118,38 +126,87 @@ def calibrate(
             from the scatter of the rows.
         groups: The simulation behind each row, if rows share them. It enters only the
             standard error.
+        marginal: Indices of parameters whose marginal posterior is also to be tested, on
+            the same samples. Its density at the truth comes from quadrature over the other
+            parameters, and its highest-density regions from a kernel estimate, at a cost
+            that grows as `n_samples` squared.
     """
-    theta, x = _finite("theta", as_table("theta", theta)), _finite("x", as_table("x", x))
+    from scipy.special import logsumexp
+
+    theta, x = finite_table("theta", theta), finite_table("x", x)
     rows, dimensions = theta.shape
-    labels = np.arange(rows) if groups is None else np.asarray(groups)
-    if len(x) != rows or labels.shape != (rows,):
-        raise ValueError(
-            f"theta, x and groups must have equally many rows, not shapes {theta.shape}, "
-            f"{x.shape} and {labels.shape}"
-        )
+    require(len(x) == rows, f"theta and x must have equally many rows, not {rows} and {len(x)}")
+    labels = number_groups(groups, rows)
     require(n_samples > dimensions, f"n_samples must exceed {dimensions}, not {n_samples}")
+    keep = None if marginal is None else as_subset("marginal", marginal, dimensions)
     log_prior = np.asarray(posterior.prior.log_prob(theta), float)
     require(np.isfinite(log_prior), "theta lies outside the prior")
 
+    def score(index: int, block: np.ndarray) -> tuple:
+        """The per-row results of a block, for all the parameters and then for those kept."""
+        truth, data = theta[block], x[block]
+        drawn = posterior.sample_with_log_prob(jax.random.fold_in(key, index), data, n_samples)
+        samples, densities = map(np.asarray, drawn)
+        if keep is None:
+            log_prob = np.asarray(posterior.log_prob(truth, data))
+            return (_per_row(truth, samples, log_prob, densities, log_prob, log_prior[block]),)
+        mean, covariance = map(np.asarray, _moments(samples))
+        nodes, log_weights = quadrature(truth, keep, mean, covariance, posterior.prior)
+        # One call, since normalising a likelihood costs as much as sampling it.
+        points = np.concatenate([truth[:, None], nodes], axis=1)
+        values = np.asarray(posterior.log_prob(points, data[:, None]))
+        joint = _per_row(truth, samples, values[:, 0], densities, values[:, 0], log_prior[block])
+        ranked = np.column_stack([values[:, 0], densities])
+        if len(keep) < dimensions:
+            ranked = np.asarray(kernel_densities(truth[:, keep], samples[..., keep]))
+        log_prob = logsumexp(values[:, 1:] + log_weights, axis=1)
+        prior = marginal_log_prior(truth, keep, posterior.prior)
+        return joint, _per_row(
+            truth[:, keep], samples[..., keep], ranked[:, 0], ranked[:, 1:], log_prob, prior
+        )
+
     size = max(_SAMPLES_AT_ONCE // n_samples, 1)
     blocks = np.arange(math.ceil(rows / size) * size).reshape(-1, size) % rows
-    results = []
     with warnings.catch_warnings():
         # Among thousands of rows a few are always remote, and their effect is being measured.
         warnings.simplefilter("ignore", OutOfRangeWarning)
-        log_prob = np.asarray(posterior.log_prob(theta, x), float)
-        for index, block in enumerate(blocks):
-            drawn = posterior.sample_with_log_prob(
-                jax.random.fold_in(key, index), x[block], n_samples
-            )
-            results.append(_summarise(theta[block], log_prob[block], *drawn))
-    per_row = [np.concatenate(parts)[:rows] for parts in zip(*results, strict=True)]
-    credibility, ranks, mean, covariance, fom = per_row
+        joint, *subset = zip(*map(score, range(len(blocks)), blocks), strict=True)
+    return _gather(joint, labels, _gather(subset[0], labels, None) if subset else None)
 
-    totals = np.bincount(np.unique(labels, return_inverse=True)[1], log_prob - log_prob.mean())
-    error = math.sqrt(totals.var(ddof=1) * len(totals)) / rows if len(totals) > 1 else math.nan
-    scores = float(log_prob.mean()), error, float(log_prior.mean())
-    return Calibration(log_prob, credibility, ranks, mean, covariance, fom, *scores)
+
+def finite_table(name: str, value: Values) -> np.ndarray:
+    """A (row, column) array on the host, without NaN or infinite values."""
+    return _finite(name, as_table(name, value))
+
+
+def number_groups(groups: Values | None, rows: int) -> np.ndarray:
+    """Number the simulation behind each row from 0; without `groups`, each row is its own."""
+    labels = np.arange(rows) if groups is None else np.asarray(groups)
+    require(labels.shape == (rows,), f"groups must have shape ({rows},), not {labels.shape}")
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def standard_error(values: np.ndarray, labels: np.ndarray) -> float:
+    """The error of the mean of `values`, where only rows of different label are independent."""
+    if labels.max() == 0 or not np.isfinite(values).all():
+        return math.nan
+    totals = np.bincount(labels, values - values.mean())
+    return math.sqrt(totals.var(ddof=1) * len(totals)) / len(values)
+
+
+def _per_row(theta: Any, samples: Any, own: Any, others: Any, *densities: Any) -> tuple:
+    """The fields of a block; `own` and `others` rank the truth among its samples."""
+    return *densities, samples, *_summarise(theta, own, samples, others)
+
+
+def _gather(blocks: tuple, labels: np.ndarray, marginal: Calibration | None) -> Calibration:
+    columns = (np.concatenate(parts)[: len(labels)] for parts in zip(*blocks, strict=True))
+    log_prob, log_prior, samples, credibility, ranks, mean, covariance, fom = columns
+    log_prob = log_prob.astype(float)
+    scores = float(log_prob.mean()), standard_error(log_prob, labels), float(log_prior.mean())
+    return Calibration(
+        log_prob, credibility, ranks, mean, covariance, fom, *scores, samples, marginal
+    )
 
 
 def _finite(name: str, value: Values) -> Any:
@@ -158,7 +215,8 @@ def _finite(name: str, value: Values) -> Any:
     return array
 
 
-def _levels(levels: Values) -> np.ndarray:
+def as_levels(levels: Values) -> np.ndarray:
+    """Credibility levels as an array, checked to be fractions."""
     array = np.asarray(levels, float)
     require((array >= 0) & (array <= 1), f"levels must lie between 0 and 1, not {levels}")
     return array
@@ -187,10 +245,16 @@ def _figure_of_merit(samples: Array) -> Array:
 
 
 @jax.jit
-def _summarise(theta: Array, log_prob: Array, samples: Array, densities: Array) -> tuple:
+def _moments(samples: Array) -> tuple[Array, Array]:
     mean = samples.mean(axis=1)
     centred = samples - mean[:, None]
     products = jnp.einsum("rsi,rsj->rij", centred, centred, precision="highest")
-    credibility = 1 - _pit(log_prob[:, None], densities[..., None])[:, 0]
-    covariance = products / (samples.shape[1] - 1)
-    return credibility, _pit(theta, samples), mean, covariance, _figure_of_merit(samples)
+    return mean, products / (samples.shape[1] - 1)
+
+
+@jax.jit
+def _summarise(theta: Array, log_prob: Array, samples: Array, densities: Array) -> tuple:
+    # A truth of zero density lies outside every region.
+    least = jnp.finfo(log_prob.dtype).min / 2
+    credibility = 1 - _pit(jnp.maximum(log_prob, least)[:, None], densities[..., None])[:, 0]
+    return credibility, _pit(theta, samples), *_moments(samples), _figure_of_merit(samples)
