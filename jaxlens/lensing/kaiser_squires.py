@@ -60,10 +60,14 @@ def convergence_from_shear(
     return _convergence(gamma, geometry, iterations)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _convergence(gamma: Array, geometry: Geometry, iterations: Any) -> Array:
+def convergence_modes(gamma: Array, geometry: Geometry, iterations: Any) -> Complex[Array, "..."]:
+    """The E and B modes of the convergence, `(..., 2, modes)`, from shear that is not checked."""
     factor = geometry.shear_factor
     inverse = jnp.where(factor > 0, 1 / jnp.where(factor > 0, factor, 1), 0)
-    modes = scale_modes(geometry.to_harmonic(gamma, 2, iterations), inverse)
-    fields = geometry.from_harmonic(modes, 0)
+    return scale_modes(geometry.to_harmonic(gamma, 2, iterations), inverse)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _convergence(gamma: Array, geometry: Geometry, iterations: Any) -> Array:
+    fields = geometry.from_harmonic(convergence_modes(gamma, geometry, iterations), 0)
     return jax.lax.complex(*jnp.unstack(fields, axis=-1 - len(geometry.pixel_shape)))
