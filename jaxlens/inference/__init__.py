@@ -8,12 +8,16 @@ from jaxlens.inference.calibration import (
     pit,
 )
 from jaxlens.inference.npe import fit_npe
+from jaxlens.inference.nuts import Chains, sample_nuts
 from jaxlens.inference.posterior import NeuralPosterior, OutOfRangeWarning
 from jaxlens.inference.prior import Prior
 from jaxlens.inference.quasi_random import quasi_random_design
+from jaxlens.inference.sampling import ConvergenceWarning
 
 __all__ = [
     "Calibration",
+    "Chains",
+    "ConvergenceWarning",
     "NeuralPosterior",
     "OutOfRangeWarning",
     "Prior",
@@ -23,4 +27,5 @@ __all__ = [
     "gaussian_pit",
     "pit",
     "quasi_random_design",
+    "sample_nuts",
 ]
