@@ -7,6 +7,8 @@ from jaxlens.inference.calibration import (
     gaussian_pit,
     pit,
 )
+from jaxlens.inference.likelihood import ExtrapolationWarning, LikelihoodPosterior
+from jaxlens.inference.nle import fit_nle
 from jaxlens.inference.npe import fit_npe
 from jaxlens.inference.nuts import Chains, sample_nuts
 from jaxlens.inference.posterior import NeuralPosterior, OutOfRangeWarning
@@ -18,11 +20,14 @@ __all__ = [
     "Calibration",
     "Chains",
     "ConvergenceWarning",
+    "ExtrapolationWarning",
+    "LikelihoodPosterior",
     "NeuralPosterior",
     "OutOfRangeWarning",
     "Prior",
     "calibrate",
     "figure_of_merit",
+    "fit_nle",
     "fit_npe",
     "gaussian_pit",
     "pit",

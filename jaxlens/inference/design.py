@@ -33,10 +33,10 @@ def as_table(name: str, value: Values) -> np.ndarray:
     return table.reshape(len(table), -1)
 
 
-def prepare_simulations(
-    theta: Values, x: Values, prior: Prior, groups: Values | None, proposal: Any
-) -> Simulations:
-    """Check the rows against the prior, weight them, and drop those that cannot be used."""
+def as_rows(
+    theta: Values, x: Values, prior: Prior, groups: Values | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Parameters, data and simulation labels on the host, with one row for each."""
     theta, x = prior.as_parameters(as_table("theta", theta)), as_table("x", x)
     theta, x = np.asarray(theta), np.asarray(x)
     labels = np.arange(len(theta)) if groups is None else np.asarray(groups)
@@ -47,7 +47,14 @@ def prepare_simulations(
         )
     require(np.isfinite(theta), "theta holds NaN or infinite values")
     require(np.ptp(theta, axis=0) > 0, "theta has a parameter that never varies")
+    return theta, x, labels
 
+
+def prepare_simulations(
+    theta: Values, x: Values, prior: Prior, groups: Values | None, proposal: Any
+) -> Simulations:
+    """Check the rows against the prior, weight them, and drop those that cannot be used."""
+    theta, x, labels = as_rows(theta, x, prior, groups)
     low, high = np.asarray(prior.low), np.asarray(prior.high)
     rounding = 4 * np.finfo(np.float32).eps * abs(theta)
     inside = np.all((theta + rounding >= low) & (theta - rounding <= high), axis=1)
@@ -63,18 +70,18 @@ def prepare_simulations(
         weights = _importance_weights(theta, inside, prior, proposal)
     _compare_with_prior(theta[inside], weights[inside], prior, proposal is not None)
 
-    keep = _succeeded(x) & inside
+    keep = succeeded(x, "the posterior is conditional on a simulation that succeeds") & inside
     weights = (weights[keep] / weights[keep].mean()).astype(x.dtype)
     return Simulations(theta[keep], x[keep], labels[keep], weights)
 
 
-def _succeeded(x: np.ndarray) -> np.ndarray:
+def succeeded(x: np.ndarray, consequence: str) -> np.ndarray:
+    """Which rows are finite, with a warning of the consequence of dropping the others."""
     finite = np.isfinite(x).all(axis=1)
     require(finite.any(), "x holds NaN or infinite values in every row")
     if not finite.all():
         _warn(
-            f"dropped {np.sum(~finite)} of {len(x)} rows, whose x is NaN or infinite; "
-            "the posterior is conditional on a simulation that succeeds"
+            f"dropped {np.sum(~finite)} of {len(x)} rows, whose x is NaN or infinite; {consequence}"
         )
     return finite
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxlens import storage
 from jaxlens._arrays import Values, as_floating, is_traced, require
 from jaxlens.inference.conditioning import Conditioning
-from jaxlens.inference.prior import Prior, bound, is_outside, log_stretch, unbound
+from jaxlens.inference.prior import Prior, as_count, bound, is_outside, log_stretch, unbound
 from jaxlens.networks import Flow, History, Standardiser
 from jaxlens.networks.flows import normal_log_prob
 
@@ -28,29 +28,11 @@ _MARGIN = 0.25
 _Parts: TypeAlias = tuple[Flow, Prior, Conditioning, Any]
 
 
-class NeuralPosterior(eqx.Module):
-    """p(theta | x) for any observation, as `fit_npe` returns it.
+class AbstractPosterior(eqx.Module):
+    """The checks on arguments that every trained posterior makes."""
 
-    It is a pytree, so pass it through `jit` as an argument. A concrete observation with
-    NaN raises, and a traced one gives NaN. One far outside the simulations' range warns,
-    since the posterior there cannot be trusted.
-
-    Attributes:
-        flow: The trained density.
-        prior: The prior; every sample lies within its edges.
-        conditioning: The scaling and linear summaries of the data.
-        widening: The standard deviation of the flow's normal: 1, or a little more if
-            the validation rows found the flow too narrow.
-        x_range: The least and greatest simulated value of each feature.
-        history: The losses of the training. They are -log q(theta | x), up to a constant.
-    """
-
-    flow: Flow
-    prior: Prior
-    conditioning: Conditioning
-    widening: np.ndarray | Array
-    x_range: np.ndarray | Array
-    history: History
+    prior: eqx.AbstractVar[Prior]
+    x_range: eqx.AbstractVar[np.ndarray | Array]
 
     def __hash__(self) -> int:
         # jax.jit(posterior.sample) hashes the posterior, and arrays have no hash.
@@ -59,27 +41,8 @@ class NeuralPosterior(eqx.Module):
     def __eq__(self, other: object) -> bool:
         return self is other
 
-    def sample(
-        self, key: Array, x_observed: Values, n: int | np.integer
-    ) -> Float[Array, "... n parameter"]:
-        """Draw `n` independent samples for each observation of shape (..., feature)."""
-        return _sample(self._without_history(), key, self._observation(x_observed), _count(n))[0]
-
-    def sample_with_log_prob(
-        self, key: Array, x_observed: Values, n: int | np.integer
-    ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
-        """The samples of `sample`, and their log densities at no extra cost."""
-        return _sample(self._without_history(), key, self._observation(x_observed), _count(n))
-
-    def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
-        """The normalised log density; -inf outside the prior.
-
-        Args:
-            theta: Shape (..., parameter).
-            x_observed: Shape (..., feature). The leading axes of the two broadcast, so
-                the result of `sample` pairs with `x_observed[..., None, :]`.
-        """
-        theta, x = self.prior.as_parameters(theta), self._observation(x_observed)
+    def _paired(self, theta: Values, x: Any) -> tuple[Any, Any]:
+        theta = self.prior.as_parameters(theta)
         if not is_traced(theta):
             require(~np.isnan(theta), "theta holds NaN")
         pairs = zip(theta.shape[-2::-1], x.shape[-2::-1], strict=False)
@@ -87,40 +50,7 @@ class NeuralPosterior(eqx.Module):
             all(a == b or 1 in (a, b) for a, b in pairs),
             f"the leading axes of theta {theta.shape} and x_observed {x.shape} do not broadcast",
         )
-        return _log_prob(self._without_history(), theta, x)
-
-    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
-        arrays = storage.module_arrays(self.flow, "flow/")
-        for name in ("prior", "conditioning", "widening", "x_range", "history"):
-            for where, leaf in jax.tree.leaves_with_path(getattr(self, name)):
-                arrays["/".join([name, *(step.name for step in where)])] = leaf
-        storage.save(path, _KIND, arrays, {"flow": self.flow.config}, overwrite=overwrite)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike) -> "NeuralPosterior":
-        """Read a file written by `save`."""
-        arrays, metadata, _ = storage.load(path, _KIND)
-
-        def read(part: Any, prefix: str, **given: Any) -> Any:
-            names = [field.name for field in fields(part) if field.name not in given]
-            return part(**{name: arrays[f"{prefix}/{name}"] for name in names}, **given)
-
-        scaling = read(Standardiser, "conditioning/scaling")
-        return cls(
-            storage.restore_module(
-                lambda: Flow(**metadata["flow"], rngs=nnx.Rngs(0)), arrays, "flow/"
-            ),
-            read(Prior, "prior"),
-            read(Conditioning, "conditioning", scaling=scaling),
-            arrays["widening"],
-            arrays["x_range"],
-            read(History, "history"),
-        )
-
-    def _without_history(self) -> _Parts:
-        """The history's length varies from fit to fit, and would force a new compilation."""
-        return self.flow, self.prior, self.conditioning, self.widening
+        return theta, x
 
     def _observation(self, x_observed: Values) -> Any:
         x, features = as_floating("x_observed", x_observed), self.x_range.shape[-1]
@@ -149,14 +79,101 @@ class NeuralPosterior(eqx.Module):
         return x
 
 
+class NeuralPosterior(AbstractPosterior):
+    """p(theta | x) for any observation, as `fit_npe` returns it.
+
+    It is a pytree, so pass it through `jit` as an argument. A concrete observation with
+    NaN raises, and a traced one gives NaN. One far outside the simulations' range warns,
+    since the posterior there cannot be trusted.
+
+    Attributes:
+        flow: The trained density.
+        prior: The prior; every sample lies within its edges.
+        conditioning: The scaling and linear summaries of the data.
+        widening: The standard deviation of the flow's normal: 1, or a little more if
+            the validation rows found the flow too narrow.
+        x_range: The least and greatest simulated value of each feature.
+        history: The losses of the training. They are -log q(theta | x), up to a constant.
+    """
+
+    flow: Flow
+    prior: Prior
+    conditioning: Conditioning
+    widening: np.ndarray | Array
+    x_range: np.ndarray | Array
+    history: History
+
+    def sample(
+        self, key: Array, x_observed: Values, n: int | np.integer
+    ) -> Float[Array, "... n parameter"]:
+        """Draw `n` independent samples for each observation of shape (..., feature)."""
+        x = self._observation(x_observed)
+        return _sample(self._without_history(), key, x, as_count("n", n))[0]
+
+    def sample_with_log_prob(
+        self, key: Array, x_observed: Values, n: int | np.integer
+    ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
+        """The samples of `sample`, and their log densities at no extra cost."""
+        return _sample(
+            self._without_history(), key, self._observation(x_observed), as_count("n", n)
+        )
+
+    def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
+        """The normalised log density; -inf outside the prior.
+
+        Args:
+            theta: Shape (..., parameter).
+            x_observed: Shape (..., feature). The leading axes of the two broadcast, so
+                the result of `sample` pairs with `x_observed[..., None, :]`.
+        """
+        theta, x = self._paired(theta, self._observation(x_observed))
+        return _log_prob(self._without_history(), theta, x)
+
+    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
+        """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
+        arrays = storage.module_arrays(self.flow, "flow/")
+        arrays |= field_arrays(self, "prior", "conditioning", "widening", "x_range", "history")
+        storage.save(path, _KIND, arrays, {"flow": self.flow.config}, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "NeuralPosterior":
+        """Read a file written by `save`."""
+        arrays, metadata, _ = storage.load(path, _KIND)
+        read = partial(read_field, arrays)
+        scaling = read(Standardiser, "conditioning/scaling")
+        return cls(
+            storage.restore_module(
+                lambda: Flow(**metadata["flow"], rngs=nnx.Rngs(0)), arrays, "flow/"
+            ),
+            read(Prior, "prior"),
+            read(Conditioning, "conditioning", scaling=scaling),
+            arrays["widening"],
+            arrays["x_range"],
+            read(History, "history"),
+        )
+
+    def _without_history(self) -> _Parts:
+        """The history's length varies from fit to fit, and would force a new compilation."""
+        return self.flow, self.prior, self.conditioning, self.widening
+
+
 class OutOfRangeWarning(UserWarning):
     """An observation is unlike every simulation that trained the posterior."""
 
 
-def _count(n: Any) -> int:
-    if not isinstance(n, int | np.integer) or n < 1:
-        raise ValueError(f"n must be a positive integer, not {n!r}")
-    return int(n)
+def field_arrays(module: Any, *names: str) -> dict[str, Any]:
+    """The leaves of some fields of a module, named by their paths joined with "/"."""
+    return {
+        "/".join([name, *(step.name for step in where)]): leaf
+        for name in names
+        for where, leaf in jax.tree.leaves_with_path(getattr(module, name))
+    }
+
+
+def read_field(arrays: dict[str, np.ndarray], part: Any, prefix: str, **given: Any) -> Any:
+    """Rebuild a module of class `part` from `field_arrays`, and the `given` submodules."""
+    names = [field.name for field in fields(part) if field.name not in given]
+    return part(**{name: arrays[f"{prefix}/{name}"] for name in names}, **given)
 
 
 def _condition(conditioning: Conditioning, x: Array) -> tuple[Array, Array]:

@@ -47,29 +47,18 @@ class Flow(nnx.Module):
     ) -> None:
         self.dimensions, self.conditions, self.bins = dimensions, conditions, bins
         self.layers, self.width, self.blocks = layers, width, blocks
-        least = {"bins": 0, "blocks": 0, "width": dimensions}
-        for name, size in self.config.items():
-            if size < least.get(name, 1):
-                raise ValueError(f"{name} must be at least {least.get(name, 1)}, not {size}")
-        if bins == 1:
-            raise ValueError("bins must be 0 or at least 2: one piece is the identity")
+        require_sizes(self.config, blocks=0, width=dimensions)
 
         outputs = (2 + 3 * bins) * dimensions
         shapes = [(width, conditions), (blocks, width, width), (layers, width, width + dimensions)]
         shapes.append((layers, width, width))
-        # One draw for all the weights compiles much faster than one for each.
-        ends = np.cumsum([math.prod(shape) for shape in shapes])
-        draws = jax.random.uniform(rngs.params(), (ends[-1],), jnp.float32, -1, 1)
-        embed, block, entry, hidden = (
-            part.reshape(shape) * math.sqrt(3 / shape[-1])
-            for part, shape in zip(jnp.split(draws, ends[:-1]), shapes, strict=True)
-        )
-        self.embed = _Dense(embed)
-        self.residual = _Dense(block)
-        self.entry = _Dense(entry[..., :width])
+        embed, block, entry, hidden = draw_kernels(rngs, shapes)
+        self.embed = Dense(embed)
+        self.residual = Dense(block)
+        self.entry = Dense(entry[..., :width])
         self.coordinates = nnx.Param(entry[..., width:] * math.sqrt(width / dimensions))
-        self.hidden = _Dense(hidden)
-        self.exit = _Dense(jnp.zeros((layers, outputs, width), jnp.float32))
+        self.hidden = Dense(hidden)
+        self.exit = Dense(jnp.zeros((layers, outputs, width), jnp.float32))
 
     @property
     def config(self) -> dict[str, int]:
@@ -90,25 +79,97 @@ class Flow(nnx.Module):
 
     def to_noise(self, value: Values, condition: Values) -> tuple[Array, Array]:
         """Map values to the standard normal; also return the log-determinant of that map."""
-        return _to_noise(self, *self._checked("value", value, condition))
+        return _to_noise(self, *checked(self, "value", value, condition))
 
     def from_noise(self, noise: Values, condition: Values) -> tuple[Array, Array]:
         """The inverse of `to_noise`, and its own log-determinant."""
-        return _from_noise(self, *self._checked("noise", noise, condition))
-
-    def _checked(self, name: str, value: Values, condition: Values) -> list[Any]:
-        arrays = []
-        for label, given, size in [
-            (name, value, self.dimensions),
-            ("condition", condition, self.conditions),
-        ]:
-            arrays.append(as_floating(label, given))
-            if arrays[-1].shape[-1:] != (size,):
-                raise ValueError(f"{label} must have shape (..., {size}), not {arrays[-1].shape}")
-        return arrays
+        return _from_noise(self, *checked(self, "noise", noise, condition))
 
 
-class _Dense(nnx.Module):
+class MaskedAutoregressiveFlow(nnx.Module):
+    """A density q(value | condition) of stacked MADE transformations, arXiv:1705.07057.
+
+    It is `Flow` without the embedding: each layer's two hidden layers see the condition
+    directly, which is cheaper when the condition changes at every evaluation. It starts as
+    a standard normal.
+
+    Args:
+        dimensions: The length of a value.
+        conditions: The length of a condition.
+        layers: Autoregressive transformations.
+        width: Units in each hidden layer.
+        bins: Pieces of a spline after each transformation, as in `Flow`. Without them, a
+            flow in one dimension can only be Gaussian.
+        rngs: Draws the initial weights.
+
+    Attributes:
+        active: Ones of shape (layer, unit), not trained. A zero removes a unit, and a row
+            of them a layer, so that members of one ensemble can differ in size.
+    """
+
+    def __init__(
+        self,
+        dimensions: int,
+        conditions: int,
+        *,
+        layers: int = 5,
+        width: int = 50,
+        bins: int = 0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.dimensions, self.conditions = dimensions, conditions
+        self.layers, self.width, self.bins = layers, width, bins
+        require_sizes(self.config, width=dimensions)
+        shapes = [(layers, width, dimensions + conditions), (layers, width, width)]
+        self.entry, self.hidden = map(Dense, draw_kernels(rngs, shapes))
+        self.exit = Dense(jnp.zeros((layers, (2 + 3 * bins) * dimensions, width), jnp.float32))
+        self.active = nnx.Variable(jnp.ones((layers, width), jnp.float32))
+
+    @property
+    def config(self) -> dict[str, int]:
+        """The arguments other than `rngs`, for `jaxlens.storage.save_module`."""
+        names = ("dimensions", "conditions", "layers", "width", "bins")
+        return {name: getattr(self, name) for name in names}
+
+    def log_prob(self, value: Values, condition: Values) -> Float[Array, "..."]:
+        """The normalised log density; the leading axes of the arguments broadcast."""
+        return _masked_log_prob(self, *checked(self, "value", value, condition))
+
+
+def require_sizes(config: dict[str, int], **least: int) -> None:
+    """Check the sizes of a density: at least 1, unless `least` says otherwise."""
+    least["bins"] = 0
+    for name, size in config.items():
+        if size < least.get(name, 1):
+            raise ValueError(f"{name} must be at least {least.get(name, 1)}, not {size}")
+    if config.get("bins") == 1:
+        raise ValueError("bins must be 0 or at least 2: one piece is the identity")
+
+
+def draw_kernels(rngs: nnx.Rngs, shapes: list) -> list[Array]:
+    """Kernels that preserve variance. One draw compiles much faster than one for each."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    draws = jax.random.uniform(rngs.params(), (ends[-1],), jnp.float32, -1, 1)
+    return [
+        part.reshape(shape) * math.sqrt(3 / shape[-1])
+        for part, shape in zip(jnp.split(draws, ends[:-1]), shapes, strict=True)
+    ]
+
+
+def checked(density: Any, name: str, value: Values, condition: Values) -> list[Any]:
+    """The arguments of a conditional density as arrays, with their last axes checked."""
+    arrays = []
+    for label, given, size in [
+        (name, value, density.dimensions),
+        ("condition", condition, density.conditions),
+    ]:
+        arrays.append(as_floating(label, given))
+        if arrays[-1].shape[-1:] != (size,):
+            raise ValueError(f"{label} must have shape (..., {size}), not {arrays[-1].shape}")
+    return arrays
+
+
+class Dense(nnx.Module):
     """The weights of one layer, or of a stack of them."""
 
     def __init__(self, kernel: Array) -> None:
@@ -117,6 +178,7 @@ class _Dense(nnx.Module):
 
     @property
     def weights(self) -> tuple[Array, Array]:
+        """The kernel and the bias."""
         return self.kernel[...], self.bias[...]
 
 
@@ -128,45 +190,100 @@ def normal_log_prob(noise: Array) -> Array:
 # Below, the batch is the last axis, so that the splines' arithmetic is on whole rows.
 
 
-def _dense(weights: tuple[Array, Any], inputs: Array) -> Array:
+def dense(weights: tuple[Array, Any], inputs: Array) -> Array:
+    """A kernel and a bias applied to columns."""
     return jnp.matmul(weights[0], inputs, precision="highest") + weights[1]
 
 
 def _prepare(flow: Flow, value: Array, condition: Array) -> tuple[tuple[int, ...], Array, Any]:
     """The batch shape, the values as columns, and each layer's masked weights and context."""
     batch = jnp.broadcast_shapes(value.shape[:-1], condition.shape[:-1])
-    embedding = _dense(flow.embed.weights, condition.reshape(-1, flow.conditions).T)
+    embedding = dense(flow.embed.weights, condition.reshape(-1, flow.conditions).T)
     embedding, _ = jax.lax.scan(
-        lambda state, weights: (state + _dense(weights, jax.nn.silu(state)), None),
+        lambda state, weights: (state + dense(weights, jax.nn.silu(state)), None),
         embedding,
         flow.residual.weights,
         unroll=True,
     )
     kernel, bias = flow.entry.weights
-    context = _dense((kernel.reshape(-1, flow.width), bias.reshape(-1, 1)), embedding)
+    context = dense((kernel.reshape(-1, flow.width), bias.reshape(-1, 1)), embedding)
     padding = (1,) * (len(batch) + 1 - condition.ndim)
     context = context.reshape(flow.layers, flow.width, *padding, *condition.shape[:-1])
 
-    # A hidden unit of degree k sees the first k coordinates.
+    masks, hidden, exit = _masks(flow), flow.hidden.weights, flow.exit.weights
+    layers = (
+        context,
+        flow.coordinates[...] * masks[0],
+        (hidden[0] * masks[1], hidden[1]),
+        (exit[0] * masks[2], exit[1]),
+    )
+    return batch, _columns(value, batch).astype(jnp.result_type(value, context)), layers
+
+
+def _columns(rows: Array, batch: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(rows, (*batch, rows.shape[-1])).reshape(-1, rows.shape[-1]).T
+
+
+def paired_columns(value: Array, condition: Array) -> tuple[tuple[int, ...], Array, Array]:
+    """The batch shape, and both arguments as columns of one type."""
+    batch = jnp.broadcast_shapes(value.shape[:-1], condition.shape[:-1])
+    dtype = jnp.result_type(value, condition)
+    return batch, _columns(value, batch).astype(dtype), _columns(condition, batch).astype(dtype)
+
+
+def _masks(flow: Flow | MaskedAutoregressiveFlow) -> tuple[np.ndarray, ...]:
+    """Of the first, hidden and last kernels. A unit of degree k sees the first k coordinates."""
     coordinate = np.arange(flow.dimensions)
     degree = np.arange(flow.width) % flow.dimensions
     output = np.tile(coordinate, 2 + 3 * flow.bins)
-    hidden, exit = flow.hidden.weights, flow.exit.weights
-    layers = (
-        context,
-        flow.coordinates[...] * np.greater.outer(degree, coordinate)[None],
-        (hidden[0] * np.greater_equal.outer(degree, degree)[None], hidden[1]),
-        (exit[0] * np.greater_equal.outer(output, degree)[None], exit[1]),
+    return (
+        np.greater.outer(degree, coordinate)[None],
+        np.greater_equal.outer(degree, degree)[None],
+        np.greater_equal.outer(output, degree)[None],
     )
-    columns = jnp.broadcast_to(value, (*batch, flow.dimensions)).reshape(-1, flow.dimensions).T
-    return batch, columns.astype(jnp.result_type(columns, context)), layers
+
+
+def hidden_layers(first: Array, second: tuple[Array, Array]) -> Array:
+    """Two hidden layers with a skip, given the input of the first and weights of the second."""
+    units = jax.nn.silu(first)
+    return units + jax.nn.silu(dense(second, units))
 
 
 def _conditioner(layer: Any, columns: Array, batch: tuple[int, ...]) -> Array:
     context, coordinates, hidden, _ = layer
-    units = _dense((coordinates, 0), columns)
-    units = jax.nn.silu(units.reshape(len(units), *batch) + context).reshape(units.shape)
-    return units + jax.nn.silu(_dense(hidden, units))
+    units = dense((coordinates, 0), columns)
+    return hidden_layers((units.reshape(len(units), *batch) + context).reshape(units.shape), hidden)
+
+
+def _transform(columns: Array, outputs: Array, bins: int) -> tuple[Array, Array]:
+    """One layer towards the normal, given its network's outputs, and each log slope."""
+    affine, spline = jnp.split(outputs.reshape(2 + 3 * bins, -1), [2])
+    log_det = bounded_log(affine[1], 4.0)
+    mapped = (columns.ravel() - affine[0]) * jnp.exp(log_det)
+    if bins:
+        mapped, log_slope = rational_quadratic(mapped, spline)
+        log_det += log_slope
+    return mapped.reshape(columns.shape)[::-1], log_det.reshape(columns.shape)
+
+
+@jax.jit
+def _masked_log_prob(flow: MaskedAutoregressiveFlow, value: Array, condition: Array) -> Array:
+    batch, columns, condition = paired_columns(value, condition)
+    masks, active = _masks(flow), flow.active[...][:, None, :]
+    entry, hidden, exit = flow.entry.weights, flow.hidden.weights, flow.exit.weights
+    sees = np.pad(masks[0], [(0, 0), (0, 0), (0, flow.conditions)], constant_values=True)
+    layers = (
+        (entry[0] * sees, entry[1]),
+        (hidden[0] * masks[1] * active, hidden[1]),
+        (exit[0] * masks[2] * active, exit[1] * active[..., :1]),
+    )
+
+    def apply(columns: Array, layer: Any) -> tuple[Array, Array]:
+        units = hidden_layers(dense(layer[0], jnp.concatenate([columns, condition])), layer[1])
+        return _transform(columns, dense(layer[2], units), flow.bins)
+
+    columns, log_det = jax.lax.scan(apply, columns, layers, unroll=1)
+    return (normal_log_prob(columns.T) + log_det.sum((0, 1))).reshape(batch)
 
 
 @jax.jit
@@ -174,14 +291,8 @@ def _to_noise(flow: Flow, value: Array, condition: Array) -> tuple[Array, Array]
     batch, columns, layers = _prepare(flow, value, condition)
 
     def apply(columns: Array, layer: Any) -> tuple[Array, Array]:
-        outputs = _dense(layer[-1], _conditioner(layer, columns, batch))
-        affine, spline = jnp.split(outputs.reshape(2 + 3 * flow.bins, -1), [2])
-        log_det = bounded_log(affine[1], 4.0)
-        mapped = (columns.ravel() - affine[0]) * jnp.exp(log_det)
-        if flow.bins:
-            mapped, log_slope = rational_quadratic(mapped, spline)
-            log_det += log_slope
-        return mapped.reshape(columns.shape)[::-1], log_det.reshape(columns.shape)
+        outputs = dense(layer[-1], _conditioner(layer, columns, batch))
+        return _transform(columns, outputs, flow.bins)
 
     # Unrolled, the few layers train twice as fast and compile no slower.
     columns, log_det = jax.lax.scan(apply, columns, layers, unroll=min(flow.layers, 4))
@@ -195,7 +306,7 @@ def _from_noise(flow: Flow, noise: Array, condition: Array) -> tuple[Array, Arra
     def undo(targets: Array, layer: Any) -> tuple[Array, Array]:
         def solve(known: Array, inputs: Any) -> tuple[Array, Array]:
             index, mapped, exit = inputs
-            outputs = _dense(exit, _conditioner(layer, known, batch))
+            outputs = dense(exit, _conditioner(layer, known, batch))
             log_scale, log_slope = bounded_log(outputs[1], 4.0), jnp.zeros_like(mapped)
             if flow.bins:
                 mapped, log_slope = rational_quadratic(mapped, outputs[2:], inverse=True)

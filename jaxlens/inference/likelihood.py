@@ -1,0 +1,375 @@
+"""A trained ensemble of likelihoods, and the posterior that it gives with a prior."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxlens import storage
+from jaxlens._arrays import Values, is_traced, nan_unless, require
+from jaxlens.inference import importance
+from jaxlens.inference.baseline import Baseline
+from jaxlens.inference.nuts import Chains, sample_nuts
+from jaxlens.inference.posterior import (
+    AbstractPosterior,
+    OutOfRangeWarning,
+    field_arrays,
+    read_field,
+)
+from jaxlens.inference.prior import Prior, as_count, bound, from_quantiles, log_stretch
+from jaxlens.inference.quasi_random import unit_cube
+from jaxlens.inference.region import Region
+from jaxlens.inference.sampling import ConvergenceWarning, in_threads, log_target, prior_extent
+from jaxlens.networks import History, Standardiser, initialise_ensemble, map_members
+from jaxlens.networks.flows import MaskedAutoregressiveFlow
+from jaxlens.networks.mixture import MixtureDensity
+
+DENSITIES: dict[str, Any] = {"maf": MaskedAutoregressiveFlow, "mdn": MixtureDensity}
+
+_KIND = "nle_posterior"
+_ROWS_AT_ONCE = 512
+_LARGEST_ERROR = 0.05
+#: The shares of a posterior, and of a prior, that may lie away from the simulations.
+_MOST_POSTERIOR_BEYOND, _MOST_PRIOR_BEYOND = 0.05, 1 / 3
+
+
+class ExtrapolationWarning(OutOfRangeWarning):
+    """A prior or a posterior reaches parameters that were not simulated."""
+
+
+class _Model(NamedTuple):
+    """A posterior without its history, whose varying length would force new compilations."""
+
+    networks: Any
+    weights: Any
+    baseline: Baseline
+    prior: Prior
+    region: Region
+
+
+class _Fit(NamedTuple):
+    """What importance sampling finds for an observation."""
+
+    log_evidence: Any
+    error: Any
+    proposal: importance.Mixture
+    beyond: Any
+
+
+class LikelihoodPosterior(AbstractPosterior):
+    """A learned likelihood p(x | theta) times a prior, as `fit_nle` returns it.
+
+    `log_prob` and `sample` use adaptive importance sampling, which finds separate modes and
+    suits up to about 16 parameters; `nuts` suits any number. Observations are checked as by
+    `NeuralPosterior`. A `ConvergenceWarning` is given if a sampler fails its checks, and an
+    `ExtrapolationWarning` if over 5% of a posterior lies away from the simulations.
+
+    It is a pytree, so pass it through `jit` as an argument. Traced calls cannot warn: where
+    importance sampling fails they give NaN. Untraced ones are faster, since they use every
+    core, compile once for all batch shapes, and remember the evidence of recent observations.
+
+    Attributes:
+        networks: The members' densities, stacked.
+        weights: Each member's share of the likelihood, (member,).
+        baseline: The scaling, and the Gaussian fit that the members correct.
+        prior: The prior; every sample lies within its edges.
+        region: Where the simulations' parameters lie.
+        x_range: The least and greatest simulated value of each feature.
+        history: The losses, (member, epoch). They are -log q(x | theta), up to a constant.
+    """
+
+    networks: MaskedAutoregressiveFlow | MixtureDensity
+    weights: np.ndarray | Array
+    baseline: Baseline
+    prior: Prior
+    region: Region
+    x_range: np.ndarray | Array
+    history: History
+
+    def log_likelihood(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
+        """The ensemble's log p(x | theta), whatever the prior; shapes are as in `log_prob`.
+
+        It is the density of the features that `fit_nle` models: of the data themselves,
+        unless some were redundant or so many that they were summarised.
+        """
+        return self._evaluate(*self._paired(theta, self._observation(x_observed)), 0)
+
+    def log_evidence(self, x_observed: Values) -> Float[Array, "..."]:
+        """The log of the likelihood's mean over the prior, for each observation."""
+        x = self._observation(x_observed)
+        return jnp.asarray(self._fit(x).log_evidence.reshape(x.shape[:-1]))
+
+    def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
+        """The normalised log density; -inf outside the prior.
+
+        The evidence is integrated on fixed nodes, so the result is repeatable and does not
+        depend on the rest of the batch.
+
+        Args:
+            theta: Shape (..., parameter).
+            x_observed: Shape (..., feature). The leading axes of the two broadcast, so
+                the result of `sample` pairs with `x_observed[..., None, :]`.
+        """
+        theta, x = self._paired(theta, self._observation(x_observed))
+        return _minus(self._evaluate(theta, x, 1), self._fit(x).log_evidence.reshape(x.shape[:-1]))
+
+    def sample(
+        self, key: Array, x_observed: Values, n: int | np.integer
+    ) -> Float[Array, "... n parameter"]:
+        """Draw `n` samples for each observation of shape (..., feature).
+
+        They are resampled from so many weighted points that they are independent, except
+        that up to 2% may repeat their neighbour. They cannot be differentiated.
+        """
+        x = self._observation(x_observed)
+        return self._draw(key, x, as_count("n", n), self._fit(x))[0]
+
+    def sample_with_log_prob(
+        self, key: Array, x_observed: Values, n: int | np.integer
+    ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
+        """The samples of `sample`, and their log densities at no extra cost."""
+        x = self._observation(x_observed)
+        return self._draw(key, x, as_count("n", n), self._fit(x))
+
+    def nuts(self, key: Array, x_observed: Values, n: int | np.integer, **options: Any) -> Chains:
+        """Run checked NUTS chains of `n` draws each, for each observation.
+
+        The chains start from importance samples, so separate modes show in R-hat.
+
+        Args:
+            key: Decides the starting points and the draws.
+            x_observed: Shape (..., feature).
+            n: Draws from each chain.
+            **options: Those of `sample_nuts`. `warmup` is 100 by default.
+        """
+        x = self._observation(x_observed)
+        start_key, key = jax.random.split(key)
+        with warnings.catch_warnings():
+            # A rough start will do, and the chains have checks of their own.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            start = np.asarray(self._draw(start_key, x, importance.CHUNK, self._fit(x))[0])
+        # Neighbours may be repeats.
+        start = start[..., np.arange(importance.CHUNK).reshape(8, -1).T.ravel(), :]
+        options = {"warmup": 100, "start": start} | options
+        return sample_nuts(
+            key, _log_likelihood, self.prior, n, context=self._model(), x_observed=x, **options
+        )
+
+    def with_prior(self, prior: Any) -> "LikelihoodPosterior":
+        """The same likelihood with another prior; see `Prior.from_numpyro`.
+
+        An `ExtrapolationWarning` is given if over a third of it lies away from the simulations.
+        """
+        prior, size = Prior.from_numpyro(prior), self.prior.dimensions
+        require(prior.dimensions == size, f"prior has {prior.dimensions} parameters, not {size}")
+        draws = from_quantiles(prior, unit_cube(np.random.default_rng(0), 1024, size))
+        beyond = np.mean(np.asarray(_excludes(self.region, draws)))
+        if beyond > _MOST_PRIOR_BEYOND:
+            warnings.warn(
+                f"{beyond:.0%} of the prior lies away from every simulation. The likelihood is "
+                "only extrapolated there, and may miss a mode: narrow the prior, or simulate more",
+                ExtrapolationWarning,
+                stacklevel=3,
+            )
+        return replace(self, prior=prior)
+
+    def member(self, index: int | np.integer) -> "LikelihoodPosterior":
+        """The posterior from one member alone: the ensemble with all its weight on that one."""
+        return replace(self, weights=np.eye(len(self.weights), dtype=self.weights.dtype)[index])
+
+    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
+        """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
+        arrays = storage.module_arrays(self.networks, "networks/")
+        arrays |= field_arrays(self, "weights", "baseline", "prior", "region", "x_range", "history")
+        (density,) = (name for name, kind in DENSITIES.items() if isinstance(self.networks, kind))
+        metadata = {"density": density, "config": self.networks.config}
+        storage.save(path, _KIND, arrays, metadata, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "LikelihoodPosterior":
+        """Read a file written by `save`."""
+        arrays, metadata, _ = storage.load(path, _KIND)
+        read, members = partial(read_field, arrays), len(arrays["weights"])
+
+        def build() -> Any:
+            kind = DENSITIES[metadata["density"]]
+            return initialise_ensemble(jax.random.key(0), members, kind, **metadata["config"])
+
+        names = ("x_scaling", "theta_scaling")
+        scalings = {name: read(Standardiser, f"baseline/{name}") for name in names}
+        return cls(
+            storage.restore_module(build, arrays, "networks/"),
+            arrays["weights"],
+            read(Baseline, "baseline", **scalings),
+            read(Prior, "prior"),
+            read(Region, "region"),
+            arrays["x_range"],
+            read(History, "history"),
+        )
+
+    def _model(self) -> _Model:
+        return _Model(self.networks, self.weights, self.baseline, self.prior, self.region)
+
+    def _evaluate(self, theta: Any, x: Any, which: int) -> Array:
+        """The log likelihood (0) or its product with the prior (1), in blocks of one size."""
+        model = self._model()
+        if is_traced(model, theta, x):
+            return _densities(model, theta, x)[which]
+        batch = np.broadcast_shapes(theta.shape[:-1], x.shape[:-1])
+        size = math.prod(batch)
+        theta, x = (np.broadcast_to(a, (1, *batch, a.shape[-1])) for a in (theta, x))
+
+        def block(first: int) -> Array:
+            rows = np.unravel_index((first + np.arange(_ROWS_AT_ONCE)) % size, (1, *batch))
+            return _densities(model, theta[rows], x[rows])
+
+        blocks = [pair[which] for pair in in_threads(block, range(0, size, _ROWS_AT_ONCE))]
+        return jnp.asarray(np.ravel(blocks)[:size].reshape(batch))
+
+    def _fit(self, x: Any) -> _Fit:
+        """Adapt to each observation and check the result; its leaves have one leading axis."""
+        require(x.size > 0, "x_observed holds no observations")
+        model = self._model()
+        if is_traced(model, x):
+            nodes = importance.standard_nodes(self.prior.dimensions, np.dtype(x.dtype))
+            return _fit_traced(model, x.reshape(-1, x.shape[-1]), nodes)
+        rows = np.asarray(x).reshape(-1, x.shape[-1])
+        fit = _stack(in_threads(lambda row: _remembered_fit(self, row.tobytes(), row.dtype), rows))
+        _warn_if(
+            ~(fit.error <= _LARGEST_ERROR),
+            "importance sampling did not converge for {}: the evidence is uncertain by over "
+            f"{_LARGEST_ERROR:.0%}. Use nuts, or infer fewer parameters",
+            ConvergenceWarning,
+        )
+        _warn_if(
+            fit.beyond > _MOST_POSTERIOR_BEYOND,
+            f"up to {fit.beyond.max():.0%} of the posterior lies away from every simulation, for "
+            "{}. The likelihood is only extrapolated there: see propose_simulations",
+            ExtrapolationWarning,
+        )
+        return fit
+
+    def _draw(self, key: Array, x: Any, n: int, fit: _Fit) -> tuple[Array, Array]:
+        model, chunks = self._model(), math.ceil(n / importance.CHUNK)
+        traced, each = is_traced(model, key, x), math.ceil(n / chunks)
+        rows = (x if traced else np.asarray(x)).reshape(-1, x.shape[-1])
+        labels = np.arange(len(rows) * chunks)
+        jobs = labels, *jax.tree.map(lambda a: a[labels // chunks], (rows, fit))
+        draw = partial(_draw_chunk, model, key, each)
+        theta, density, enough = jax.lax.map(draw, jobs) if traced else _map_on_host(draw, jobs)
+        if traced:
+            theta = nan_unless(enough[:, None, None], theta)
+            density = nan_unless(enough[:, None], density)
+        else:
+            _warn_if(
+                ~enough.reshape(-1, chunks).all(axis=1),
+                "the effective sample size is under half the number of samples for {}. Use nuts, "
+                "or infer fewer parameters",
+                ConvergenceWarning,
+            )
+        theta, density = (
+            a[:, :each].reshape(len(rows), chunks * each, -1)[:, :n] for a in (theta, density)
+        )
+        batch = x.shape[:-1]
+        return jnp.asarray(theta.reshape(*batch, n, -1)), jnp.asarray(density.reshape(*batch, n))
+
+
+def _warn_if(failed: np.ndarray, message: str, category: type[Warning]) -> None:
+    if failed.any():
+        which = f"{failed.sum()} of {len(failed)} observations (first number {failed.argmax()})"
+        warnings.warn(message.format(which), category, stacklevel=6)
+
+
+def _stack(trees: list) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _map_on_host(function: Callable, rows: tuple) -> Any:
+    """`jax.lax.map` by threads."""
+    results = in_threads(
+        lambda k: function(jax.tree.map(lambda a: a[k], rows)), range(len(rows[0]))
+    )
+    return _stack(results)
+
+
+def _log_likelihood(theta: Array, model: _Model, x: Array) -> Array:
+    value, condition, log_det = model.baseline(theta, x)
+    each = map_members(lambda member: member.log_prob(value, condition), model.networks)
+    log_weights = jnp.log(model.weights).reshape(-1, *[1] * log_det.ndim)
+    return jax.nn.logsumexp(each + log_weights, axis=0) + log_det
+
+
+def _target(model: _Model, x: Array) -> Callable:
+    return lambda stretched: log_target(_log_likelihood, model.prior, stretched, model, x)
+
+
+_excludes = jax.jit(Region.excludes)
+
+
+@jax.jit
+def _minus(a: Array, b: Array) -> Array:
+    return jnp.subtract(*jnp.broadcast_arrays(a, b))
+
+
+@jax.jit
+def _densities(model: _Model, theta: Array, x: Array) -> tuple[Array, Array]:
+    likelihood, prior = jnp.broadcast_arrays(
+        _log_likelihood(theta, model, x), model.prior.log_prob(theta)
+    )
+    # Infinite parameters give a likelihood of NaN.
+    return likelihood, jnp.where(prior == -jnp.inf, -jnp.inf, likelihood + prior)
+
+
+@jax.jit
+def _fit_one(model: _Model, x: Array, nodes: Array) -> tuple[_Fit, importance.Evidence]:
+    found = importance.integrate(_target(model, x), *prior_extent(model.prior), nodes)
+    beyond = (found.weights * model.region.excludes(bound(model.prior, found.points))).sum()
+    return _Fit(found.log_value, found.error, found.proposal, beyond), found
+
+
+@lru_cache(maxsize=4096)
+def _remembered_fit(posterior: LikelihoodPosterior, x: bytes, dtype: np.dtype) -> _Fit:
+    """Densities and samples of one observation are usually asked for in separate calls."""
+    nodes = importance.standard_nodes(posterior.prior.dimensions, dtype)
+    return jax.device_get(_fit_one(posterior._model(), np.frombuffer(x, dtype), nodes)[0])
+
+
+@jax.jit
+def _fit_traced(model: _Model, rows: Array, nodes: Array) -> _Fit:
+    def fit_row(x: Array) -> _Fit:
+        fit, found = _fit_one(*jax.lax.stop_gradient((model, x)), nodes)
+        # The derivative of the log evidence is the posterior mean of that of the log target.
+        density = jnp.where(found.weights > 0, _target(model, x)(found.points), 0)
+        mean = (found.weights * density).sum()
+        value = fit.log_evidence + (mean - jax.lax.stop_gradient(mean))
+        return fit._replace(log_evidence=nan_unless(fit.error <= _LARGEST_ERROR, value))
+
+    return jax.lax.map(fit_row, rows)
+
+
+@jax.custom_jvp
+def _constant(tree: Any) -> Any:
+    return tree
+
+
+@_constant.defjvp
+def _refuse_derivative(primals: tuple, tangents: tuple) -> tuple:
+    raise TypeError("resampled points have no derivative: differentiate log_prob instead")
+
+
+@jax.jit
+def _draw_chunk(model: _Model, key: Array, n: Array, job: tuple) -> tuple[Array, Array, Array]:
+    """Samples, their log densities, and whether they came from enough points."""
+    model, (label, x, fit) = _constant((model, job))
+    key = jax.random.fold_in(key, label)
+    points, density, effective = importance.resample(key, _target(model, x), fit.proposal, n)
+    density += log_stretch(model.prior, points) - fit.log_evidence
+    return bound(model.prior, points), density, (2 * effective >= n) & ~jnp.isnan(fit.log_evidence)

@@ -1,0 +1,178 @@
+"""Neural likelihood estimation."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxlens._arrays import Values, require
+from jaxlens.inference.baseline import fit_baseline
+from jaxlens.inference.conditioning import extremes
+from jaxlens.inference.design import as_rows, succeeded
+from jaxlens.inference.likelihood import DENSITIES, LikelihoodPosterior
+from jaxlens.inference.prior import Prior, as_count
+from jaxlens.inference.region import Region
+from jaxlens.networks import ensemble_weights, initialise_ensemble, split_rows, train_ensemble
+
+#: Each member's number of transformations, or of Gaussians, and its width.
+_MEMBERS = {
+    "maf": [(3, 50), (5, 40), (5, 50), (6, 40)],
+    "mdn": [(2, 50), (3, 40), (4, 50), (5, 40)],
+}
+
+
+def fit_nle(
+    key: Array,
+    theta: Values,
+    x: Values,
+    prior: Any,
+    groups: Values | None = None,
+    *,
+    density: str = "maf",
+    members: Sequence[Sequence[int]] | None = None,
+    bins: int | None = None,
+    validation_fraction: float = 0.1,
+    validation_rows: Values | None = None,
+    max_features: int = 32,
+    drop_failed: bool = False,
+    **training: Any,
+) -> LikelihoodPosterior:
+    """Learn the likelihood p(x | theta) from simulations placed anywhere, and apply a prior.
+
+    This is section 2.2 of "Dark Energy Survey Year 3 results: likelihood-free,
+    simulation-based wCDM inference", arXiv:2403.02314. An ensemble of densities learns how
+    the data depart from a Gaussian about a polynomial of the parameters. The likelihood is
+    their mean, weighted by `exp(-loss)` on validation rows that all share.
+
+    A parameter left out of `theta` is marginalised over the distribution that it had in the
+    simulations (section 2.5). So leave out only those drawn from their prior.
+
+    Args:
+        key: Decides the split, the initial weights and the order of the rows.
+        theta: The parameters of each simulation, (row, parameter). They need not follow the
+            prior, nor lie within it, but should cover the posterior.
+        x: Their data, (row, feature): continuous numbers in any units. Features that are
+            constant, or linear in others, are ignored.
+        prior: A NumPyro distribution, or a list of them; see `Prior.from_numpyro`. It plays
+            no part in training, and `LikelihoodPosterior.with_prior` changes it.
+        groups: The simulation behind each row, if several rows share one. No simulation
+            is then used both for training and for validation.
+        density: "maf" for masked autoregressive flows, "mdn" for mixtures of Gaussians.
+        members: For each member, its number of transformations (or of Gaussians) and its
+            width. The default flows are (3, 50), (5, 40), (5, 50) and (6, 40).
+        bins: Pieces of a spline after each transformation of a flow. By default there are
+            none, as in the paper, except for one or two features, where affine flows are
+            too stiff: in one dimension they can only be Gaussian.
+        validation_fraction: The share of the simulations that decides when to stop.
+        validation_rows: The indices of the validation rows, or a mask, in place of that.
+        max_features: Data with more features are replaced by at most this many linear
+            summaries. That keeps what their mean says of the parameters, but not what only
+            their scatter says.
+        drop_failed: Whether to drop rows whose `x` is NaN or infinite. That biases the
+            posterior, unless the chance of failure is the same for all parameters.
+        **training: Options of `jaxlens.networks.train`, such as `progress=True`.
+
+    Returns:
+        The posterior. Check it with `calibrate`, on further simulations from the prior.
+    """
+    prior = Prior.from_numpyro(prior)
+    require(density in DENSITIES, f"density must be 'maf' or 'mdn', not {density!r}")
+    require(density == "maf" or not bins, "bins applies only to density='maf'")
+    theta, x, groups = as_rows(theta, x, prior, groups)
+    keep = _usable(x, drop_failed)
+    chosen = None if validation_rows is None else _as_mask(validation_rows, len(x))[keep]
+    theta, x, groups = theta[keep].astype(x.dtype), x[keep], groups[keep]
+
+    split_key, network_key, train_key = jax.random.split(key, 3)
+    if chosen is None:
+        rows = split_rows(split_key, groups, validation_fraction)
+    else:
+        rows = np.flatnonzero(~chosen), np.flatnonzero(chosen)
+        require(0 < chosen.sum() < len(x), "validation_rows must hold some rows, but not all")
+        require(~np.isin(groups[~chosen], groups[chosen]), "validation_rows splits a simulation")
+    simulations, least = len(np.unique(groups[rows[0]])), 10 + 2 * prior.dimensions
+    require(simulations >= least, f"training needs {least} simulations or more, not {simulations}")
+    region = Region.around(theta)
+    if x.shape[1] <= as_count("max_features", max_features):
+        _warn_if_discrete(x)
+    baseline, values, conditions = fit_baseline(theta, x, groups, rows[0], max_features)
+
+    sizes = _MEMBERS[density] if members is None else members
+    networks = _initialise(network_key, density, sizes, bins, values.shape[1], prior.dimensions)
+    options: dict[str, Any] = {
+        "batch_size": min(256, max(32, len(rows[0]) // 24)),
+        "validation_batch_size": min(len(rows[1]), 8192),
+        "max_epochs": 300,
+        "learning_rate": 3e-3,
+        "weight_decay": 0.05,
+        "warmup_epochs": 1,
+        "plateau_patience": 3,
+        "patience": 7,
+        "min_improvement": 0.005,
+        "average_epochs": 3,
+    } | training
+    data, validation = ((values[r], conditions[r]) for r in rows)
+    history = train_ensemble(train_key, networks, _loss, data, validation, **options)
+    weights = ensemble_weights(history.best_loss).astype(x.dtype)
+    fitted = LikelihoodPosterior(networks, weights, baseline, prior, region, extremes(x), history)
+    return fitted.with_prior(prior)
+
+
+def _usable(x: np.ndarray, drop_failed: bool) -> np.ndarray:
+    failed = np.sum(~np.isfinite(x).all(axis=1))
+    require(
+        drop_failed or not failed,
+        f"x holds NaN or infinite values in {failed} of {len(x)} rows. Dropping them biases a "
+        "likelihood if failure depends on theta: mend the simulator, use fit_npe, or pass "
+        "drop_failed=True if it does not",
+    )
+    return succeeded(x, "the posterior is biased if failure depends on theta")
+
+
+def _as_mask(rows: Values, size: int) -> np.ndarray:
+    mask = np.zeros(size, bool)
+    try:
+        mask[np.asarray(rows)] = True
+    except IndexError as error:
+        raise ValueError(f"validation_rows must index the {size} rows: {error}") from error
+    return mask
+
+
+def _warn_if_discrete(x: np.ndarray) -> None:
+    """A density grows without limit on a repeated value, at a rate unrelated to its chance."""
+    shares = np.array([np.unique(column, return_counts=True)[1].max() for column in x.T]) / len(x)
+    if columns := np.flatnonzero((shares > 0.2) & (shares < 1)).tolist():
+        warnings.warn(
+            f"x repeats one value in over a fifth of its rows (columns {columns}), which no "
+            "density can describe: add a little noise to simulations and observations alike",
+            UserWarning,
+            stacklevel=3,
+        )
+
+
+def _initialise(
+    key: Array, density: str, members: Any, bins: int | None, dimensions: int, conditions: int
+) -> Any:
+    """Members as large as the largest, each with its own part of that switched on."""
+    sizes = np.asarray(members)
+    if sizes.shape[1:] != (2,) or sizes.dtype.kind not in "iu" or sizes.min() < 1:
+        raise ValueError(f"members must be pairs of positive integers, not {members!r}")
+    counts, widths = sizes[:, 0], np.maximum(sizes[:, 1], dimensions)
+    count, width = int(counts.max()), int(widths.max())
+    config = {"dimensions": dimensions, "conditions": conditions, "width": width}
+    if density == "maf":
+        config |= {"layers": count, "bins": (8 if dimensions <= 2 else 0) if bins is None else bins}
+    else:
+        config |= {"components": count}
+    networks = initialise_ensemble(key, len(sizes), DENSITIES[density], **config)
+    rows, units = np.arange(count) < counts[:, None], np.arange(width) < widths[:, None]
+    networks.active[...] = jnp.asarray(np.float32(rows[:, :, None] & units[:, None]))
+    return networks
+
+
+def _loss(network: Any, batch: tuple[Array, Array], key: Array, context: None) -> Array:
+    return -jnp.mean(network.log_prob(*batch))
