@@ -131,8 +131,6 @@ def calibrate(
             parameters, and its highest-density regions from a kernel estimate, at a cost
             that grows as `n_samples` squared.
     """
-    from scipy.special import logsumexp
-
     theta, x = finite_table("theta", theta), finite_table("x", x)
     rows, dimensions = theta.shape
     require(len(x) == rows, f"theta and x must have equally many rows, not {rows} and {len(x)}")
@@ -142,28 +140,17 @@ def calibrate(
     log_prior = np.asarray(posterior.prior.log_prob(theta), float)
     require(np.isfinite(log_prior), "theta lies outside the prior")
 
-    def score(index: int, block: np.ndarray) -> tuple:
+    def score(index: int, block: np.ndarray) -> list[tuple]:
         """The per-row results of a block, for all the parameters and then for those kept."""
         truth, data = theta[block], x[block]
         drawn = posterior.sample_with_log_prob(jax.random.fold_in(key, index), data, n_samples)
         samples, densities = map(np.asarray, drawn)
         if keep is None:
-            log_prob = np.asarray(posterior.log_prob(truth, data))
-            return (_per_row(truth, samples, log_prob, densities, log_prob, log_prior[block]),)
-        mean, covariance = map(np.asarray, _moments(samples))
-        nodes, log_weights = quadrature(truth, keep, mean, covariance, posterior.prior)
-        # One call, since normalising a likelihood costs as much as sampling it.
-        points = np.concatenate([truth[:, None], nodes], axis=1)
-        values = np.asarray(posterior.log_prob(points, data[:, None]))
-        joint = _per_row(truth, samples, values[:, 0], densities, values[:, 0], log_prior[block])
-        ranked = np.column_stack([values[:, 0], densities])
-        if len(keep) < dimensions:
-            ranked = np.asarray(kernel_densities(truth[:, keep], samples[..., keep]))
-        log_prob = logsumexp(values[:, 1:] + log_weights, axis=1)
-        prior = marginal_log_prior(truth, keep, posterior.prior)
-        return joint, _per_row(
-            truth[:, keep], samples[..., keep], ranked[:, 0], ranked[:, 1:], log_prob, prior
-        )
+            log_prob, subset = np.asarray(posterior.log_prob(truth, data)), []
+        else:
+            log_prob, *subset = _marginalise(posterior, keep, truth, data, samples, densities)
+        summary = _summarise(truth, log_prob, samples, densities)
+        return [(log_prob, log_prior[block], samples, *summary), *subset]
 
     size = max(_SAMPLES_AT_ONCE // n_samples, 1)
     blocks = np.arange(math.ceil(rows / size) * size).reshape(-1, size) % rows
@@ -194,9 +181,24 @@ def standard_error(values: np.ndarray, labels: np.ndarray) -> float:
     return math.sqrt(totals.var(ddof=1) * len(totals)) / len(values)
 
 
-def _per_row(theta: Any, samples: Any, own: Any, others: Any, *densities: Any) -> tuple:
-    """The fields of a block; `own` and `others` rank the truth among its samples."""
-    return *densities, samples, *_summarise(theta, own, samples, others)
+def _marginalise(
+    posterior: Any, keep: list[int], theta: Any, x: Any, samples: Any, densities: Any
+) -> tuple[np.ndarray, tuple]:
+    """A block's joint log densities at the truth, and its per-row results for `keep`."""
+    from scipy.special import logsumexp
+
+    mean, covariance = map(np.asarray, _moments(samples))
+    nodes, log_weights = quadrature(theta, keep, mean, covariance, posterior.prior)
+    # One call for both, since normalising a likelihood costs as much as sampling it.
+    values = np.asarray(posterior.log_prob(np.hstack([theta[:, None], nodes]), x[:, None]))
+    log_prob = logsumexp(values[:, 1:] + log_weights, axis=1)
+    log_prior = marginal_log_prior(theta, keep, posterior.prior)
+    own, kept = values[:, 0], samples[..., keep]
+    if len(keep) < theta.shape[1]:
+        estimates = np.asarray(kernel_densities(theta[:, keep], kept))
+        own, densities = estimates[:, 0], estimates[:, 1:]
+    summary = _summarise(theta[:, keep], own, kept, densities)
+    return values[:, 0], (log_prob, log_prior, kept, *summary)
 
 
 def _gather(blocks: tuple, labels: np.ndarray, marginal: Calibration | None) -> Calibration:

@@ -3,20 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Array
 
 from jaxlens._arrays import Values, as_floating, require
 from jaxlens.inference.calibration import number_groups
 
 #: With fewer simulations, a test at the 5% level on half of them could never fail.
 _FEWEST_SIMULATIONS = 40
-
-
-def generator(key: Array) -> np.random.Generator:
-    """A NumPy generator seeded by a JAX key."""
-    return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
 
 
 def as_real(name: str, value: Values) -> np.ndarray:

@@ -69,19 +69,16 @@ def to_getdist(
 
 
 def to_arviz(samples: Any, names: Sequence[str]) -> Any:
-    """Convert one observation's samples to an `xarray.DataTree` with a `posterior` group.
+    """Convert one observation's samples to an `xarray.Dataset` over chain and draw.
 
-    That is the format of ArviZ 1, and the functions of ArviZ 0.23 accept it too.
+    It is ArviZ's `posterior` group, which `arviz.summary` and the like take as it is.
 
     Args:
         samples: (sample, parameter), (chain, draw, parameter), `Chains` or `Blinded`.
         names: The name of each parameter.
     """
     from arviz import dict_to_dataset
-    from xarray import DataTree
 
     chains = as_chains(samples)
-    variables = dict(
-        zip(as_names(names, chains.shape[-1]), np.moveaxis(chains, -1, 0), strict=True)
-    )
-    return DataTree.from_dict({"posterior": dict_to_dataset(variables)})
+    names = as_names(names, chains.shape[-1])
+    return dict_to_dataset(dict(zip(names, np.moveaxis(chains, -1, 0), strict=True)))

@@ -22,6 +22,7 @@ from jaxlens.validation.typicality import observation_p_value
 #: The 68% and 95% regions must each cover within this of nominal.
 COVERAGE_TOLERANCE = 0.05
 
+_BIAS_SIGMA = 0.1
 _MEAN_MOCK_SIGMA = 1.0
 _MEMBER_SIGMA = 0.5
 _MEMBER_WIDTH = 1.5
@@ -109,6 +110,7 @@ def validate(
         "coverage": _coverage(held_out, labels),
         "marginal coverage": _coverage(held_out.marginal, labels),
         "TARP": _tarp(tarp),
+        "bias": _bias(held_out, theta, labels, names),
         "mean mock": _mean_mock(mean_mock, names),
         "ensemble": _ensemble(members),
         **_systematics(contaminated, names),
@@ -139,6 +141,20 @@ def _coverage(held_out: Any, labels: np.ndarray) -> Check:
 def _tarp(tarp: Tarp) -> Check:
     detail = f"off by {100 * tarp.deviation:.1f} points, p = {tarp.p_value:.3f}"
     return Check(tarp.passed, tarp.p_value, detail, f"p > {FALSE_ALARMS}")
+
+
+def _bias(
+    held_out: Calibration, theta: np.ndarray, labels: np.ndarray, names: Sequence[str]
+) -> Check:
+    """Coverage feels a bias only at second order, and misses half a standard deviation."""
+    sigma = np.sqrt(np.diagonal(held_out.covariance, axis1=1, axis2=2))
+    pulls = (held_out.mean.astype(float) - theta) / sigma
+    biases, errors = pulls.mean(axis=0), np.array([standard_error(p, labels) for p in pulls.T])
+    excess = abs(biases) - 3 * errors
+    k = int(excess.argmax())
+    detail = f"{biases[k]:+.2f} +- {errors[k]:.2f} sigma in {names[k]}"
+    rule = f"each < {_BIAS_SIGMA} + 3 errors"
+    return Check(bool(excess[k] < _BIAS_SIGMA), float(biases[k]), detail, rule)
 
 
 def _worst(shift: Shift, names: Sequence[str]) -> tuple[float, str]:

@@ -7,7 +7,8 @@ from jaxtyping import Array
 from jaxlens._arrays import Values, require
 from jaxlens.inference.calibration import as_levels, finite_table
 from jaxlens.inference.conditioning import fit_conditioning
-from jaxlens.validation._inputs import as_real, enough_groups, generator
+from jaxlens.networks.data import host_rng
+from jaxlens.validation._inputs import as_real, enough_groups
 
 #: How often an exact posterior fails.
 FALSE_ALARMS = 0.01
@@ -23,6 +24,7 @@ class Tarp(eqx.Module):
     Attributes:
         credibility: The fraction of the samples nearer to the reference than the truth, (row,).
         references: The reference points, in the parameters' units, (row, parameter).
+        scale: The unit of distance along each parameter, (parameter,).
         deviation: The largest distance of the coverage from that of an exact posterior.
         limit: The deviation that chance exceeds once in 100 times.
         p_value: How often chance exceeds `deviation`; at least 0.001.
@@ -30,6 +32,7 @@ class Tarp(eqx.Module):
 
     credibility: np.ndarray
     references: np.ndarray
+    scale: np.ndarray
     deviation: float
     limit: float
     p_value: float
@@ -57,12 +60,12 @@ def tarp_coverage(
     """Test the coverage of balls around reference points, which needs only samples.
 
     This is the test of "Sampling-Based Accuracy Testing of Posterior Estimators for General
-    Inference" (arXiv:2302.03026). Distances are in units of each parameter's range in
-    `theta`, as with `norm=True` in the `tarp` package, so units do not matter.
+    Inference" (arXiv:2302.03026). The parameters' units do not matter.
 
     A posterior that ignores the data passes unless the references depend on them. So each
     reference is a ridge regression of `theta` on `x`, fitted to other simulations, plus a
-    random step as large as that regression's errors.
+    random step as large as that regression's errors. Distances are in units of those errors,
+    so that the worst measured parameter does not hide the others.
 
     The p-value comes from flipping the sign of each simulation's share of the deviation
     at random, so rows that share a simulation may be correlated in any way.
@@ -73,7 +76,9 @@ def tarp_coverage(
         samples: Each row's posterior samples, (row, sample, parameter).
         x: Each row's data, (row, feature).
         references: Your own points in place of `x`, (row, parameter), in the units of
-            `theta`. A row's point may depend on its data, but not on its `theta`.
+            `theta`. A row's point may depend on its data, but not on its `theta`. Distances
+            are then in units of the range of `theta`, as in the `tarp` package with
+            `norm=True` (which expects references that are rescaled already).
         groups: The simulation behind each row, if rows share them. At least 40 are needed.
     """
     theta = finite_table("theta", theta).astype(float)
@@ -82,10 +87,10 @@ def tarp_coverage(
         samples.ndim == 3 and samples.shape[::2] == theta.shape and samples.size > 0,
         f"samples must have shape ({rows}, sample, {dimensions}), not {samples.shape}",
     )
-    labels, scale, rng = enough_groups(groups, rows), np.ptp(theta, axis=0), generator(key)
+    labels, scale, rng = enough_groups(groups, rows), np.ptp(theta, axis=0), host_rng(key)
     require(scale > 0, "theta has a parameter that never varies")
     if x is not None and references is None:
-        points = _regressed(rng, theta, finite_table("x", x), labels)
+        points, scale = _regressed(rng, theta, finite_table("x", x), labels)
     elif x is None and references is not None:
         points = finite_table("references", references).astype(float)
         require(
@@ -105,13 +110,13 @@ def tarp_coverage(
     chance = abs(rng.choice([-1.0, 1.0], (_FLIPS, len(shares))) @ shares).max(axis=1)
     limit = np.quantile(chance, 1 - FALSE_ALARMS, method="higher")
     p_value = (1 + np.sum(chance >= deviation)) / (1 + _FLIPS)
-    return Tarp(credibility, points, deviation, float(limit), float(p_value))
+    return Tarp(credibility, points, scale, deviation, float(limit), float(p_value))
 
 
 def _regressed(
     rng: np.random.Generator, theta: np.ndarray, x: np.ndarray, labels: np.ndarray
-) -> np.ndarray:
-    """A draw from a linear-Gaussian posterior that has not seen the row's simulation."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draws from linear-Gaussian posteriors that have not seen the row, and their errors."""
     require(
         len(x) == len(theta),
         f"theta and x must have equally many rows, not {len(theta)} and {len(x)}",
@@ -123,4 +128,4 @@ def _regressed(
         training, rest = np.flatnonzero(folds != fold), folds == fold
         fit, residuals, _ = fit_conditioning(theta, unbounded, x.astype(float), labels, training)
         references[rest] = (theta + (steps - residuals) @ np.transpose(fit.root))[rest]
-    return references
+    return references, (references - theta).std(axis=0) / 2**0.5

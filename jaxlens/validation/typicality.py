@@ -5,7 +5,8 @@ from jaxtyping import Array
 
 from jaxlens._arrays import Values
 from jaxlens.inference.calibration import finite_table
-from jaxlens.validation._inputs import as_vector, enough_groups, generator
+from jaxlens.networks.data import host_rng
+from jaxlens.validation._inputs import as_vector, enough_groups
 
 _NEIGHBOURS = 5
 
@@ -33,7 +34,7 @@ def observation_p_value(
     x = finite_table("x", x)
     observed = as_vector("observed", observed, x.shape[1]).astype(x.dtype)
     labels = enough_groups(groups, len(x))
-    ranking = generator(key).permutation(labels.max() + 1) % 2 == 0
+    ranking = host_rng(key).permutation(labels.max() + 1) % 2 == 0
     known = x[~ranking[labels]].astype(float)
     tested = np.vstack([observed, x[ranking[labels]]])
 

@@ -6,7 +6,9 @@ import pytest
 from jax.test_util import check_grads
 from scipy import stats
 
+from benchmarks.reference import validation as toy
 from jaxlens.inference import Prior, calibrate, figure_of_merit, gaussian_pit, pit
+from jaxlens.inference.marginal import kernel_densities, quadrature
 
 KEY = jax.random.key(0)
 ROWS = 6000
@@ -93,6 +95,8 @@ def test_traced_bad_values_give_nan():
         (lambda: calibrate(KEY, Gaussian(1), THETA, X * np.nan), "x holds NaN"),
         (lambda: calibrate(KEY, Gaussian(1), THETA, X[:5]), "equally many rows"),
         (lambda: calibrate(KEY, Gaussian(1), THETA[:25], X[:25]).coverage(68), "levels"),
+        (lambda: calibrate(KEY, Gaussian(1), THETA, X, marginal=[0, 0]), "marginal must"),
+        (lambda: calibrate(KEY, Gaussian(1), THETA, X, groups=[0]), "groups must"),
         (lambda: pit(THETA[:5], X[:5]), "samples must have shape"),
         (lambda: gaussian_pit(0, 0, -1), "sigma"),
         (lambda: figure_of_merit(X[:2]), "more samples"),
@@ -101,3 +105,51 @@ def test_traced_bad_values_give_nan():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("width", "keep"), [(1.0, [0, 1]), (0.6, [0, 1]), (0.6, [2, 0]), (1.0, [1]), (1.0, [2, 0, 1])]
+)
+def test_marginals_match_closed_forms_at_a_hard_edge(width, keep):
+    theta, x, _ = toy.simulate(np.random.default_rng(0), 400)
+    posterior = toy.EdgedGaussian(width)
+    joint = calibrate(KEY, posterior, theta, x, marginal=keep)
+    result, exact = joint.marginal, posterior.log_prob(theta[:, keep], x, keep)
+    np.testing.assert_allclose(joint.log_prob, posterior.log_prob(theta, x), atol=1e-3)
+    np.testing.assert_allclose(result.log_prob, exact, atol=0.02)
+    log_prior = np.column_stack(
+        [stats.norm.logpdf(theta[:, :2], toy.CENTRE, toy.SPREAD), np.full(400, np.log(1.5))]
+    )
+    assert result.log_prior == pytest.approx(log_prior[:, keep].sum(axis=1).mean(), abs=0.01)
+    np.testing.assert_array_equal(result.samples, joint.samples[..., keep])
+    np.testing.assert_allclose(result.fom, figure_of_merit(result.samples), rtol=1e-4)
+    ranks = np.mean(posterior.log_prob(result.samples, x[:, None], keep) > exact[:, None], axis=1)
+    for level in (0.68, 0.95):
+        assert result.coverage(level) == pytest.approx(np.mean(ranks <= level), abs=0.025)
+
+
+def test_quadrature_follows_a_curved_degeneracy():
+    a, noise = np.random.default_rng(0).normal(size=(2, 300))
+    theta = np.column_stack([a, a**2 + 0.3 * noise])
+    moments = theta.mean(axis=0)[None], np.cov(theta.T)[None]
+    nodes, log_weights = quadrature(theta, [0], *moments, Gaussian(1).prior)
+    conditional = stats.norm.pdf(nodes[..., 1], nodes[..., 0] ** 2, 0.3)
+    errors = np.log(np.sum(conditional * np.exp(log_weights), axis=1))
+    assert abs(errors.mean()) < 0.02
+    assert np.quantile(abs(errors), 0.9) < 0.01
+
+
+def test_repeated_samples_do_not_lower_the_truth_s_rank():
+    points = np.float32(np.random.default_rng(0).normal(size=(600, 51, 2)))
+    densities = kernel_densities(points[:, 0], np.repeat(points[:, 1:], 3, axis=1))
+    assert np.mean(densities[:, 1:] > densities[:, :1]) == pytest.approx(0.5, abs=0.04)
+
+
+def test_a_truth_of_zero_density_is_in_no_region():
+    class Cut(Gaussian):
+        def log_prob(self, theta, x):
+            return super().log_prob(theta, x) - (np.inf if theta.ndim == 2 else 0)
+
+    result = calibrate(KEY, Cut(1), THETA[:25], X[:25])
+    assert (result.credibility > 0.99).all()
+    assert result.log_posterior == -np.inf
