@@ -2,9 +2,27 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Complex, Float, Int
 
+from jaxlens.geometry.rings import take
 from jaxlens.geometry.sphere import Sphere
+
+
+def group_products(
+    modes: Complex[Array, "*batch field modes"],
+    index: Int[Array, "group size"],
+    amplitude: Float[Array, "group size"],
+) -> Float[Array, "*batch field field group"]:
+    """Sum amplitude**2 Re(a conj(b)) over each group of modes, for all fields a and b."""
+
+    def one_group(group: tuple[Array, Array]) -> Array:
+        chosen = take(modes, group[0], modes.ndim - 1)
+        scale = jnp.broadcast_to(group[1].astype(chosen.real.dtype), chosen.shape)
+        parts = jnp.concatenate([chosen.real * scale, chosen.imag * scale], axis=-1)
+        return jnp.einsum("...am,...bm->...ab", parts, parts, precision="highest")
+
+    # One group at a time stays in the cache.
+    return jnp.moveaxis(jax.lax.map(one_group, (index, amplitude)), 0, -1)
 
 
 @jax.jit
@@ -12,17 +30,7 @@ def cross_spectra(
     modes: Complex[Array, "*batch field modes"], geometry: Sphere
 ) -> Float[Array, "*batch field field nodes"]:
     """C_ell = sum over m of a_lm conj(b_lm) / (2 ell + 1), for ell from 0 to `lmax`."""
-    lmax = geometry.lmax
-    flat = modes.reshape(-1, *modes.shape[-2:])
-    ell = jnp.arange(lmax + 1).reshape(1, 1, -1)
-
-    def add_order(total: Array, m: Array) -> tuple[Array, None]:
-        # An order's degrees are contiguous, and those before ell = m belong to other orders.
-        row = jax.lax.dynamic_slice_in_dim(flat, m * (2 * lmax + 1 - m) // 2, lmax + 1, axis=2)
-        re, im = jnp.where(ell >= m, row.real, 0), jnp.where(ell >= m, row.imag, 0)
-        products = re[:, :, None] * re[:, None] + im[:, :, None] * im[:, None]
-        return total + jnp.where(m > 0, 2, 1) * products, None
-
-    total = jnp.zeros((*flat.shape[:2], flat.shape[1], lmax + 1), flat.real.dtype)
-    total, _ = jax.lax.scan(add_order, total, jnp.arange(lmax + 1))
-    return (total / (2 * ell[None] + 1)).reshape(modes.shape[:-1] + total.shape[-2:])
+    ell, m = jnp.indices((geometry.lmax + 1,) * 2, sparse=True)
+    index = jnp.where(m <= ell, m * (2 * geometry.lmax + 1 - m) // 2, 0) + ell
+    copies = ((m <= ell) * (1 + (m > 0))).astype(modes.real.dtype)
+    return group_products(modes, index, jnp.sqrt(copies / (2 * ell + 1)))
