@@ -1,12 +1,4 @@
-"""The part of a posterior that has a closed form: linear summaries and a linear-Gaussian fit.
-
-Given hundreds of noisy numbers and a few thousand rows, a network memorises the noise
-before it finds the signal. Ridge regression finds the signal's directions at once.
-"""
-
-import itertools
-import math
-from typing import Any
+"""The part of a posterior that has a closed form: linear summaries and a linear-Gaussian fit."""
 
 import equinox as eqx
 import jax
@@ -15,13 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens.networks import Standardiser
-
-_FOLDS = 10
-_MOST_TERMS = 24
-_PENALTIES = 10.0 ** np.arange(-8, 3, 0.5)
-#: The best linear predictor spends noise on straightening the response, which a network can do
-#: for free. So wide data are also summarised with at least these penalties.
-_FLOORS = [0, 1e-3, 1e-1]
+from jaxlens.networks.ridge import affine, linear_summaries, polynomials, ridge, tame, with_ones
 
 
 class Conditioning(eqx.Module):
@@ -52,9 +38,9 @@ class Conditioning(eqx.Module):
         """The condition and the mean for data of shape (..., feature)."""
         # Clipping keeps the product finite; nothing so remote is a meaningful observation.
         scaled = jnp.clip(self.scaling(x), -1e12, 1e12)
-        summaries = _tame(_affine(scaled, self.projection))
-        condition = jnp.concatenate([summaries, _tame(scaled)], axis=-1)
-        mean = _affine(summaries, self.regression)
+        summaries = tame(affine(scaled, self.projection))
+        condition = jnp.concatenate([summaries, tame(scaled)], axis=-1)
+        mean = affine(summaries, self.regression)
         return _hold(condition, self.condition_range), _hold(mean, self.mean_range)
 
 
@@ -74,27 +60,20 @@ def fit_conditioning(
     stretched = stretched.astype(float)
     scaling = Standardiser.fit(x[training])
     scaled = np.clip((x.astype(float) - scaling.centre) / scaling.scale, -1e12, 1e12)
-    design = _with_ones(scaled)
-    # Rows of large amplitude are usually the noisy ones, and outliers must not steer the fit.
-    weights = 1 / (1 + np.mean(scaled[training] ** 2, axis=1))
-    folds = np.unique(groups[training], return_inverse=True)[1] % _FOLDS
-    targets = _polynomials(stretched[training])
-    floors = _FLOORS if x.shape[1] > targets.shape[1] * len(_FLOORS) else _FLOORS[:1]
-    projection, left_out = _ridge(design[training], targets, weights, folds, floors)
-    summaries = design @ projection
-    summaries[training] = left_out
-    summaries = _tame(summaries)
+    targets = polynomials(stretched[training])
+    projection, summaries = linear_summaries(scaled, targets, groups, training)
+    summaries = tame(summaries)
 
-    design = _with_ones(summaries)
-    regression, _ = _ridge(
-        design[training], stretched[training], np.ones(len(training)), folds, [0]
+    design = with_ones(summaries)
+    regression, _ = ridge(
+        design[training], stretched[training], np.ones(len(training)), groups[training], [0]
     )
     means = design @ regression
     residuals = stretched - means
     covariance = np.atleast_2d(np.cov(residuals[training].T))
     root = np.linalg.cholesky(covariance + 1e-10 * np.diag(stretched.var(axis=0)))
     values = np.linalg.solve(root, residuals.T).T
-    conditions = np.concatenate([summaries, _tame(scaled)], axis=1)
+    conditions = np.concatenate([summaries, tame(scaled)], axis=1)
     mean_range = np.where(bounded, extremes(means), [[-np.inf], [np.inf]])
     fields = projection, extremes(conditions), regression, mean_range, root
     conditioning = Conditioning(scaling, *(field.astype(x.dtype) for field in fields))
@@ -108,71 +87,3 @@ def extremes(rows: np.ndarray) -> np.ndarray:
 
 def _hold(values: Array, limits: np.ndarray | Array) -> Array:
     return jnp.clip(*jnp.broadcast_arrays(values, limits[0], limits[1]))
-
-
-def _tame(values: Any) -> Any:
-    """Leave [-3, 3] alone, and grow logarithmically beyond."""
-    xp = np if isinstance(values, np.ndarray) else jnp
-    core = xp.clip(values, -3, 3)
-    return core + xp.arcsinh(values - core)
-
-
-def _affine(inputs: Array, matrix: np.ndarray | Array) -> Array:
-    product = jnp.matmul(inputs, matrix[:-1], precision="highest")
-    return product + jax.lax.broadcast_to_rank(matrix[-1], product.ndim)
-
-
-def _with_ones(columns: np.ndarray) -> np.ndarray:
-    return np.column_stack([columns, np.ones(len(columns))])
-
-
-def _polynomials(stretched: np.ndarray) -> np.ndarray:
-    """Uncorrelated, unit-variance polynomials of the parameters' quantiles, up to cubic."""
-    from scipy.special import erf
-
-    rows, dimensions = stretched.shape
-    u = erf((stretched - stretched.mean(axis=0)) / stretched.std(axis=0) / math.sqrt(2))
-    degrees = [k for k in (2, 3) if math.comb(dimensions + k, k) <= min(_MOST_TERMS, rows)]
-    terms = [
-        u[:, list(factors)].prod(axis=1)
-        for degree in (0, 1, *degrees)
-        for factors in itertools.combinations_with_replacement(range(dimensions), degree)
-    ]
-    return np.linalg.qr(np.column_stack(terms))[0][:, 1:] * math.sqrt(rows)
-
-
-def _ridge(
-    design: np.ndarray, targets: np.ndarray, weights: np.ndarray, folds: np.ndarray, floors: list
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weighted ridge regression, with each target's penalty chosen by cross-validation.
-
-    The last column of `design` is the constant, which is not penalised. Each of the
-    `floors` on the penalty gives another block of outputs.
-
-    Returns:
-        The coefficients, and each row's prediction by the fit without its fold.
-    """
-    both = np.column_stack([design, targets]) * np.sqrt(weights / weights.sum())[:, None]
-    size = design.shape[1] - 1
-
-    def solve(products: np.ndarray) -> np.ndarray:
-        """Coefficients of shape (penalty, column, target)."""
-        means = products[size] / products[size, size]
-        centred = products - np.outer(means, products[size])
-        variances, axes = np.linalg.eigh(centred[:size, :size])
-        shrunk = 1 / (np.maximum(variances, 0) + _PENALTIES[:, None])
-        slopes = axes @ (shrunk[:, :, None] * (axes.T @ centred[:size, size + 1 :]))
-        return np.concatenate(
-            [slopes, (means[size + 1 :] - means[:size] @ slopes)[:, None]], axis=1
-        )
-
-    products = both.T @ both
-    predictions = np.empty((len(_PENALTIES), *targets.shape))
-    for fold in np.unique(folds):
-        part = both[folds == fold]
-        coefficients = solve(products - part.T @ part)
-        predictions[:, folds == fold] = design[folds == fold] @ coefficients
-    errors = weights @ (predictions - targets) ** 2
-    best = np.maximum.outer(np.searchsorted(_PENALTIES, floors), errors.argmin(axis=0)).ravel()
-    target = np.tile(np.arange(targets.shape[1]), len(floors))
-    return solve(products)[best, :, target].T, predictions[best, :, target].T

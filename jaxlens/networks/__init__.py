@@ -1,5 +1,7 @@
 """Trainable models, and the one loop that trains them."""
 
+from jaxlens.networks.compression import fit_cnn_compressor, fit_mlp_compressor
+from jaxlens.networks.compressor import Compressor, concatenate_summaries
 from jaxlens.networks.data import Standardiser, split_rows
 from jaxlens.networks.ensembles import (
     ensemble_weights,
@@ -12,12 +14,16 @@ from jaxlens.networks.training import History, initialise, train
 from jaxlens.networks.transformer import Prediction, ShearTransformer, transformer_loss
 
 __all__ = [
+    "Compressor",
     "Flow",
     "History",
     "Prediction",
     "ShearTransformer",
     "Standardiser",
+    "concatenate_summaries",
     "ensemble_weights",
+    "fit_cnn_compressor",
+    "fit_mlp_compressor",
     "initialise",
     "initialise_ensemble",
     "map_members",

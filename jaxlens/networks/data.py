@@ -1,5 +1,6 @@
 """Preparing rows for training: splitting by simulation, and standardising."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from jaxlens._arrays import Values, as_floating, require
 
 #: Standard deviations per interquartile range of a normal distribution.
 _SIGMA_PER_IQR = 0.7413011
+_MOST_BYTES_COPIED = 2**27
 
 
 def host_rng(key: Array) -> np.random.Generator:
@@ -26,6 +28,49 @@ def count_rows(name: str, data: Any) -> int:
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(f"{name} must be arrays with equally many rows, not of shapes {shapes}")
     return int(lengths.pop())
+
+
+def fits_device(data: Any) -> bool:
+    """Whether every array of a pytree is on the device already, or small enough to be copied."""
+    return all(
+        isinstance(leaf, Array) or (type(leaf) is np.ndarray and leaf.nbytes <= _MOST_BYTES_COPIED)
+        for leaf in jax.tree.leaves(data)
+    )
+
+
+def native(array: Any) -> Any:
+    """An array in the byte order that JAX accepts."""
+    if isinstance(array, Array):
+        return array
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
+class _Selection:
+    """Some rows of an array, which are read only when they are indexed."""
+
+    def __init__(self, array: Any, rows: np.ndarray) -> None:
+        self.array, self.rows, self.shape = array, rows, (len(rows), *array.shape[1:])
+
+    def __getitem__(self, index: np.ndarray) -> Any:
+        return self.array[self.rows[index]]
+
+
+def select_rows(data: Any, rows: np.ndarray) -> Any:
+    """The given sorted rows of a pytree, for `train`. Large arrays are not copied."""
+    return jax.tree.map(lambda a: a[rows] if fits_device(a) else _Selection(a, rows), data)
+
+
+def map_batches(function: Callable, array: Any, batch_size: int) -> np.ndarray:
+    """Join `function(batch, first_row)` over an array's rows, reading one batch at a time.
+
+    The last batch is padded to the size of the others, so that nothing compiles twice.
+    """
+    size, results = min(batch_size, array.shape[0]), []
+    for start in range(0, array.shape[0], size):
+        batch = native(array[start : start + size])
+        padded = batch if len(batch) == size else batch[np.arange(size) % len(batch)]
+        results.append(np.asarray(function(padded, start))[: len(batch)])
+    return np.concatenate(results)
 
 
 def split_rows(

@@ -14,11 +14,9 @@ from tqdm.auto import tqdm
 
 from jaxlens.networks import _steps
 from jaxlens.networks._steps import Loss
-from jaxlens.networks.data import count_rows, host_rng
+from jaxlens.networks.data import count_rows, fits_device, host_rng, native
 
 Module = TypeVar("Module", bound=nnx.Module)
-
-_MOST_BYTES_COPIED = 2**27
 
 
 class History(eqx.Module):
@@ -251,31 +249,18 @@ def _report_failures(skipped: int, history: History) -> None:
         )
 
 
-def _fits_device(data: Any) -> bool:
-    return all(
-        isinstance(leaf, Array) or (type(leaf) is np.ndarray and leaf.nbytes <= _MOST_BYTES_COPIED)
-        for leaf in jax.tree.leaves(data)
-    )
-
-
-def _native(array: Any) -> Any:
-    if isinstance(array, Array):
-        return array
-    return np.asarray(array, array.dtype.newbyteorder("="))
-
-
 def _resident(data: Any) -> Any:
-    return jax.device_put(jax.tree.map(_native, data)) if _fits_device(data) else data
+    return jax.device_put(jax.tree.map(native, data)) if fits_device(data) else data
 
 
 def _visit(data: Any, order: np.ndarray) -> Iterator[tuple[Any, np.ndarray, slice]]:
     """Yield arrays, the rows of each batch within them, and which batches those are."""
-    if _fits_device(data):
+    if fits_device(data):
         yield data, order, slice(None)
         return
     leaves, structure = jax.tree.flatten(data)
     for step, rows in enumerate(np.sort(order)):
-        batch = jax.tree.unflatten(structure, [_native(leaf[rows]) for leaf in leaves])
+        batch = jax.tree.unflatten(structure, [native(leaf[rows]) for leaf in leaves])
         yield batch, np.arange(len(rows))[None], slice(step, step + 1)
 
 

@@ -1,0 +1,383 @@
+"""Fitting the compressors of sections 6.2 and 6.3 of arXiv:2403.02314."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxlens._arrays import Values, as_floating, require
+from jaxlens.geometry.sphere import _whole_number
+from jaxlens.networks.cnn import FaceNetworks, Pyramid, count_moments
+from jaxlens.networks.compressor import (
+    Compressor,
+    as_rows,
+    at_least_single,
+    fingerprint,
+    require_usable,
+    rows_at_once,
+)
+from jaxlens.networks.data import Standardiser, map_batches, native, select_rows, split_rows
+from jaxlens.networks.ensembles import initialise_ensemble, map_members, train_ensemble
+from jaxlens.networks.mlp import LinearStem, VectorNetwork, logits
+from jaxlens.networks.ridge import linear_summaries, polynomials, summaries_per_target, with_ones
+
+Augment = Callable[[Any, Any], Any]
+
+#: Beyond this many features, networks overfit unless they see linear summaries alone.
+_WIDE = 32
+_MOST_VALUES_SAMPLED = 2**24
+_MOST_UNITS_IN_A_STEP = 2**29
+
+
+def fit_mlp_compressor(
+    key: Array,
+    theta: Values,
+    x: Any,
+    groups: Values | None = None,
+    *,
+    members: int = 12,
+    shared_trunk: bool = False,
+    width: int = 48,
+    depth: int = 2,
+    all_features: bool | None = None,
+    validation: Values = 0.1,
+    augment: Augment | None = None,
+    noise: float | int = 0.0,
+    **training: Any,
+) -> Compressor:
+    """Train an ensemble of perceptrons to predict parameters from a data vector.
+
+    This is section 6.2 of *Dark Energy Survey Year 3 results: likelihood-free,
+    simulation-based wCDM inference*, arXiv:2403.02314: each network minimises the mean
+    squared error of one parameter, and their predictions are averaged. Here each starts
+    from cross-validated ridge regression and learns a correction to it, so that a few
+    thousand rows are enough. The paper's sizes are `width=256, depth=10,
+    all_features=True, noise=1e-3, learning_rate=1e-4, max_epochs=200`.
+
+    Args:
+        key: Decides the split, the initial weights, the order of the rows and the noise.
+        theta: The parameters to be summarised, `(row, parameter)`.
+        x: Their data, `(row, feature)`, in any units.
+        groups: The simulation behind each row. None is used both for training and for
+            validation. By default, rows with equal `theta` are one simulation.
+        members: How many networks are averaged for each parameter.
+        shared_trunk: Whether one network predicts all parameters, which is cheaper.
+        width: Units in each hidden layer.
+        depth: The number of hidden layers.
+        all_features: Whether the networks see the standardised features, and not only
+            ridge predictions of polynomials of the parameters. By default they do up to
+            32 features. Without them, what shows only in the scatter of a feature is lost.
+        validation: The share of the simulations that decides when each network stops,
+            or which rows do, as one boolean for each row.
+        augment: `augment(key, batch)` returns a changed batch of `x`, such as one with
+            fresh noise. It is traced, and applied to the validation rows too. What it
+            returns must be distributed as the data that will be compressed.
+        noise: The standard deviation of zero-mean noise that is added at each training
+            step, relative to that of the feature.
+        **training: Options of `train`. The rate falls along a cosine by default.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> theta = rng.uniform(size=(400, 2))
+        >>> x = np.exp(theta @ rng.normal(size=(2, 6))) + 0.01 * rng.normal(size=(400, 6))
+        >>> compressor = fit_mlp_compressor(jax.random.key(0), theta[:300], x[:300])  # doctest: +SKIP
+        >>> compressor.summarise(x[300:]).shape  # doctest: +SKIP
+        (100, 2)
+    """
+    x = as_rows("x", x)
+    require(len(x.shape) == 2 and 0 not in x.shape, f"x must be (row, feature), not {x.shape}")
+    split_key, adapt_key, network_key, train_key = jax.random.split(key, 4)
+    design = _design(split_key, theta, x.shape[0], groups, validation)
+    typical = as_floating("x", map_batches(partial(_augment, augment, adapt_key), x, x.shape[0]))
+    require(np.isfinite(typical), "x holds NaN or infinite values")
+
+    scaling, projection, summaries, scaled = _regress(typical, design)
+    all_features = x.shape[1] <= _WIDE if all_features is None else bool(all_features)
+    stem = LinearStem(features=x.shape[1], summaries=summaries.shape[1], all_features=all_features)
+    stem.centre.set_value(scaling.centre)
+    stem.scale.set_value(scaling.scale)
+    stem.projection.set_value(projection.astype(typical.dtype))
+    # Networks must meet the training rows' summaries as a fit without them gives them.
+    offsets = (summaries - with_ones(scaled) @ projection).astype(typical.dtype)
+    offsets = np.pad(offsets, [(0, 0), (0, all_features * x.shape[1])])
+
+    sizes = {"inputs": offsets.shape[1], "width": width, "depth": depth}
+    networks = _networks(network_key, VectorNetwork, design, members, shared_trunk, sizes)
+    options = {
+        "batch_size": min(128, max(16, len(design.training) // 16)),
+        "max_epochs": 40,
+        "learning_rate": 5e-3,
+        "patience": 10,
+    } | training
+    context = _context(stem, design, np.ones(1), augment, noise)
+    return _train(train_key, networks, x, offsets, design, context, options)
+
+
+def fit_cnn_compressor(
+    key: Array,
+    theta: Values,
+    faces: Any,
+    sky_fraction: Values,
+    groups: Values | None = None,
+    *,
+    members: int = 4,
+    shared_trunk: bool = False,
+    modes: int | None = None,
+    levels: int | None = None,
+    kernel: int = 2,
+    filters: int = 16,
+    width: int = 32,
+    depth: int = 2,
+    validation: Values = 0.1,
+    augment: Augment | None = None,
+    noise: float | int = 0.0,
+    **training: Any,
+) -> Compressor:
+    """Train an ensemble of convolutional networks to predict parameters from maps.
+
+    This is section 6.3 of arXiv:2403.02314: every face has its own networks, each of which
+    minimises the mean squared error of one parameter, and all are averaged with the faces'
+    sky fractions as weights. The paper gives no layers. Here convolutions of stride 2, with
+    rectified and squared units, are pooled over the unmasked area at every octave, beside
+    the maps' own second to fourth moments. Ridge regression on these gives the starting
+    point, and then all weights are trained. The faces of one member stop together.
+
+    Args:
+        key: Decides the split, the initial weights, the order of the rows and the noise.
+        theta: The parameters to be summarised, `(row, parameter)`.
+        faces: `(row, face, channel, ny, nx)`, in any units. Pixels that are zero in every
+            channel count as masked. It may be float16, a `numpy.memmap` or an HDF5 data
+            set, and is read a batch at a time if it is large.
+        sky_fraction: The weight of each face, in any normalisation.
+        groups: As for `fit_mlp_compressor`.
+        members: How many networks are averaged for each face and parameter.
+        shared_trunk: Whether one network predicts all parameters. That divides the cost by
+            their number.
+        modes: How many combinations of channels are kept: those whose variance changes
+            most from row to row. By default 4, or all if there are fewer.
+        levels: The number of convolutions. By default they go down to 4 pixels a side.
+        kernel: The side of their window, which is even.
+        filters: Units of each convolution.
+        width: Units in each hidden layer after the pooling.
+        depth: The number of those layers.
+        validation: As for `fit_mlp_compressor`.
+        augment: Likewise. It must leave masked pixels at zero.
+        noise: Likewise, relative to the channel's standard deviation.
+        **training: Options of `train`. By default the rate falls along a cosine, and the
+            batch of 32 shrinks for large faces, to keep a step within a few GB.
+    """
+    faces = as_rows("faces", faces)
+    if len(faces.shape) != 5 or 0 in faces.shape:
+        raise ValueError(f"faces must be (row, face, channel, ny, nx), not {faces.shape}")
+    rows, count, channels, ny, nx = faces.shape
+    weights = np.asarray(as_floating("sky_fraction", sky_fraction))
+    if weights.shape != (count,) or not np.all(np.isfinite(weights) & (weights > 0)):
+        raise ValueError(f"sky_fraction must be {count} positive numbers, not {weights}")
+    octaves = (max(ny, nx, 2) - 1).bit_length()
+    layers = {
+        "modes": _whole_number("modes", min(channels, 4) if modes is None else modes, 1, channels),
+        "levels": _whole_number(
+            "levels", max(octaves - 2, 1) if levels is None else levels, 1, octaves
+        ),
+        "kernel": _whole_number("kernel", kernel, 2, 16),
+    }
+    require(kernel % 2 == 0, f"kernel must be even, not {kernel}")
+    split_key, adapt_key, network_key, train_key = jax.random.split(key, 4)
+    design = _design(split_key, theta, rows, groups, validation)
+
+    targets = design.targets.shape[1]
+    moments = count_moments(layers["modes"], layers["levels"], filters)
+    sizes = {"faces": count, "filters": filters, "width": width, "depth": depth} | layers
+    sizes["inputs"] = targets * summaries_per_target(moments, targets)
+    networks = _networks(network_key, FaceNetworks, design, members, shared_trunk, sizes)
+    context = _context(Pyramid(shape=faces.shape[1:], **layers), design, weights, augment, noise)
+    _adapt_to_faces(adapt_key, networks, faces, design, context)
+
+    units = networks.targets.shape[0] * count * filters * ny * nx // 4
+    options = {
+        "batch_size": int(np.clip(_MOST_UNITS_IN_A_STEP // max(units, 1), 1, 32)),
+        "max_epochs": 30,
+        "learning_rate": 5e-3,
+        "patience": 6,
+    } | training
+    return _train(train_key, networks, faces, None, design, context, options)
+
+
+class _Design(NamedTuple):
+    """The parameters rescaled to [-1, 1], the split, and what ridge regression predicts."""
+
+    parameters: Standardiser
+    unit: np.ndarray
+    groups: np.ndarray
+    training: np.ndarray
+    validation: np.ndarray
+    targets: np.ndarray
+
+
+class _Context(eqx.Module):
+    """What the loss needs besides a network and a batch."""
+
+    stem: Any
+    weights: Any
+    variances: Any
+    noise: Any
+    augment: Augment | None = eqx.field(static=True)
+
+
+def _design(key: Array, theta: Values, rows: int, groups: Any, validation: Values) -> _Design:
+    table = np.asarray(as_floating("theta", theta))
+    table = table[:, None] if table.ndim == 1 else table
+    if table.ndim != 2 or len(table) != rows or not table.size or np.iscomplexobj(table):
+        raise ValueError(f"theta must be real and of shape ({rows}, parameter), not {table.shape}")
+    require(np.isfinite(table), "theta holds NaN or infinite values")
+    labels = (
+        np.unique(table, axis=0, return_inverse=True)[1] if groups is None else np.asarray(groups)
+    )
+    require(labels.shape == (rows,), f"groups must have shape ({rows},), not {labels.shape}")
+    training, held_out = _split(key, labels, np.asarray(validation))
+    require(np.ptp(table[training], axis=0) > 0, "theta has a parameter that never varies")
+    require(len(np.unique(labels[training])) > 1, "groups leaves one simulation to train on")
+    low, high = table[training].min(axis=0), table[training].max(axis=0)
+    parameters = Standardiser((high + low) / 2, (high - low) / 2)
+    unit = (table - parameters.centre) / parameters.scale
+    estimates = logits(unit[training].astype(float))
+    targets = np.column_stack([estimates, polynomials(estimates)[:, table.shape[1] :]])
+    return _Design(parameters, unit, labels, training, held_out, targets)
+
+
+def _split(key: Array, groups: np.ndarray, validation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if validation.ndim == 0:
+        return split_rows(key, groups, float(validation))
+    if validation.shape != groups.shape or validation.dtype != bool or len(set(validation)) < 2:
+        raise ValueError(
+            "validation must be a fraction, or be true for some rows and false for the rest"
+        )
+    shared = np.intersect1d(groups[validation], groups[~validation])
+    require(
+        not shared.size, f"validation puts {shared.size} simulations on both sides of the split"
+    )
+    return np.flatnonzero(~validation), np.flatnonzero(validation)
+
+
+def _regress(x: np.ndarray, design: _Design) -> tuple[Any, ...]:
+    """The scaling, the projection, the summaries and the standardised data."""
+    scaling = Standardiser.fit(x[design.training])
+    scaled = (x.astype(float) - scaling.centre) / scaling.scale
+    return (
+        scaling,
+        *linear_summaries(scaled, design.targets, design.groups, design.training),
+        scaled,
+    )
+
+
+def _networks(
+    key: Array, network: Callable, design: _Design, members: int, shared_trunk: bool, sizes: dict
+) -> Any:
+    members = _whole_number("members", members, 1, 1024)
+    sizes = {name: _whole_number(name, size, 1, 2**20) for name, size in sizes.items()}
+    parameters = design.unit.shape[1]
+    outputs = parameters if shared_trunk else 1
+    targets = np.tile(np.arange(parameters, dtype=np.int32), members).reshape(-1, outputs)
+    networks = initialise_ensemble(key, len(targets), network, outputs=outputs, **sizes)
+    networks.targets.set_value(targets)
+    return networks
+
+
+def _context(
+    stem: Any, design: _Design, weights: np.ndarray, augment: Augment | None, noise: float | int
+) -> _Context:
+    require(0 <= noise < np.inf, f"noise must be zero or positive, not {noise}")
+    weights = (weights / weights.sum()).astype(np.float32)
+    variances = design.unit[design.training].var(axis=0)
+    return _Context(stem, weights, variances, np.float32(noise) if noise else None, augment)
+
+
+def _adapt_to_faces(
+    key: Array, networks: Any, faces: Any, design: _Design, context: _Context
+) -> None:
+    """Fit the pyramid to a sample of rows, then each network's summaries to all of them."""
+    wanted = max(16, _MOST_VALUES_SAMPLED // int(np.prod(faces.shape[1:])))
+    rows = design.training[:: max(len(design.training) // wanted, 1)]
+    sample = np.asarray(_augment(context.augment, key, native(faces[rows]), 0))
+    require_usable("faces", sample)
+    context.stem.adapt(sample)
+
+    moments = map_batches(partial(_moments, networks, context, key), faces, rows_at_once(faces))
+    require_usable("faces", moments)
+    each, shape = networks.each, moments.shape[1:3]
+    fits = [_regress(moments[:, member, face], design)[:2] for member, face in np.ndindex(shape)]
+    scaling, projection = jax.tree.map(
+        lambda *parts: np.reshape(np.float32(parts), shape + parts[0].shape), *fits
+    )
+    each.centre.set_value(scaling.centre)
+    each.scale.set_value(scaling.scale)
+    each.projection.start.set_value(projection)
+
+
+def _train(
+    key: Array,
+    networks: Any,
+    x: Any,
+    offsets: Any,
+    design: _Design,
+    context: _Context,
+    options: dict,
+) -> Compressor:
+    # Equal batches compile once. Fewer rows than there are batches are left over, unused.
+    batches = -(-len(design.validation) // rows_at_once(x))
+    size = len(design.validation) // batches
+    defaults = {
+        "schedule": "cosine",
+        "warmup_epochs": 0.5,
+        "weight_decay": 0.1,
+        "average_epochs": 1,
+        "validation_loss": _error,
+        "validation_batch_size": size,
+    }
+    data, validation = (
+        select_rows((x, design.unit, offsets), rows)
+        for rows in (design.training, design.validation[: batches * size])
+    )
+    history = train_ensemble(
+        key, networks, _noisy_error, data, validation, context=context, **defaults | options
+    )
+    half = x.dtype.itemsize == 2
+    parts = context.stem, networks, context.weights, design.parameters
+    return Compressor(*jax.device_put(parts), history, fingerprint(x, half), half)
+
+
+@partial(jax.jit, static_argnums=0)
+def _augment(augment: Augment | None, key: Array, x: Array, label: Any) -> Array:
+    x = at_least_single(x)
+    changed = x if augment is None else augment(jax.random.fold_in(key, label), x)
+    require(changed.shape == x.shape, f"augment turned the shape {x.shape} into {changed.shape}")
+    return changed
+
+
+@jax.jit
+def _moments(networks: Any, context: _Context, key: Array, faces: Array, label: Any) -> Array:
+    inputs = context.stem(_augment(context.augment, key, faces, label))
+    return jnp.moveaxis(map_members(FaceNetworks.moments, networks, inputs), 2, 0)
+
+
+def _error(network: Any, batch: tuple, key: Array, context: _Context, noise: Any = None) -> Array:
+    """The mean squared error of each face, over the variance of the parameter."""
+    x, unit, offsets = batch
+    x = _augment(context.augment, key, x, 0)
+    if noise is not None:
+        deviates = jax.random.normal(jax.random.fold_in(key, 1), x.shape, x.dtype)
+        scale = jax.lax.broadcast_to_rank(context.stem.scale[...], x.ndim)
+        x = jnp.where(x == 0, x, x + noise * scale * deviates)
+    inputs, targets = context.stem(x), network.targets[...]
+    predictions = network(inputs if offsets is None else inputs + offsets)
+    errors = ((predictions - unit[None, :, targets]) ** 2).mean(axis=1)
+    return context.weights @ (errors / context.variances[None, targets]).mean(axis=1)
+
+
+def _noisy_error(network: Any, batch: tuple, key: Array, context: _Context) -> Array:
+    return _error(network, batch, key, context, context.noise)
