@@ -25,10 +25,14 @@ class RedshiftDistribution(eqx.Module):
         weights: The mass at each node, `(bins, len(z))` or `(len(z),)` for one
             bin, in any normalisation. Calibrated distributions dip below zero;
             negative weights are kept, up to 5% of a bin's total.
+        cells: `(2, len(z))`: the lowest and highest redshift of the galaxies that
+            each node stands for. By default cells meet half way between nodes.
+            Only the spectra of intrinsic alignments, which need a density, use them.
 
     Attributes:
         z: `(nodes,)`.
         weights: `(bins, nodes)`; each row sums to 1.
+        cells: `(2, nodes)`. They may overlap, and may reach below z = 0.
 
     Example:
         >>> RedshiftDistribution([0.5, 1.0], [[3, 1], [0, 7]]).mean_z.tolist()
@@ -37,8 +41,9 @@ class RedshiftDistribution(eqx.Module):
 
     z: Any
     weights: Any
+    cells: Any
 
-    def __init__(self, z: Values, weights: Values) -> None:
+    def __init__(self, z: Values, weights: Values, *, cells: Values | None = None) -> None:
         z, valid = as_redshifts("z", z)
         weights = as_real("weights", weights)
         if z.ndim != 1 or weights.ndim > 2 or weights.shape[-1:] != z.shape or not weights.size:
@@ -56,7 +61,11 @@ class RedshiftDistribution(eqx.Module):
             abs(weights).sum(-1) <= 1 + 2 * _NEGATIVE_FRACTION,
             f"weights has a bin with over {_NEGATIVE_FRACTION:.0%} of negative weight",
         )
-        self.z = z
+        cells = _cells_between(z) if cells is None else as_real("cells", cells)
+        if cells.shape != (2, z.size):
+            raise ValueError(f"cells must have shape {(2, z.size)}, not {cells.shape}")
+        valid &= require(cells[0] <= cells[1], "cells must be rows of lower and upper limits")
+        self.z, self.cells = z, cells
         self.weights = _nan_if_traced(valid, weights)
 
     @classmethod
@@ -68,7 +77,8 @@ class RedshiftDistribution(eqx.Module):
             raise ValueError(
                 f"counts has shape {counts.shape}, but z_edges bounds {z_edges.size - 1} cells"
             )
-        return cls((z_edges[1:] + z_edges[:-1]) / 2, _nan_if_traced(valid, counts))
+        low, high = z_edges[:-1], z_edges[1:]
+        return cls((low + high) / 2, _nan_if_traced(valid, counts), cells=[low, high])
 
     @property
     def mean_z(self) -> Any:
@@ -79,7 +89,7 @@ class RedshiftDistribution(eqx.Module):
         """Move every galaxy from z to z + dz: n(z) becomes n(z - dz).
 
         The nodes themselves move, so the result is exact and smooth in `dz`.
-        Galaxies that would pass z = 0 stay there, unlensed.
+        Galaxies that would pass z = 0 stay there, neither lensed nor aligned.
 
         Args:
             dz: One shift, or one for each bin. In the second case every bin gets
@@ -91,13 +101,16 @@ class RedshiftDistribution(eqx.Module):
             raise ValueError(f"dz has shape {dz.shape}, but there are {bins} bins")
         valid = require(abs(dz) < np.inf, "dz must be finite")
         z = (on_host(self.z)[None] + dz.reshape(-1, 1)).ravel()
+        cells = (on_host(self.cells)[:, None] + dz.reshape(1, -1, 1)).reshape(2, -1)
         z, weights = z * (z >= 0), _nan_if_traced(valid, on_host(self.weights))
         if dz.ndim == 0:
-            return RedshiftDistribution(z, weights)
+            return RedshiftDistribution(z, weights, cells=cells)
         order = z.argsort()
         own = np.eye(bins, dtype=weights.dtype)[:, :, None] * weights[:, None]
         own = own.reshape(bins, bins * nodes)
-        return RedshiftDistribution(z[order], (jnp.asarray(own) if is_traced(z) else own)[:, order])
+        if is_traced(z):
+            own, cells = jnp.asarray(own), jnp.asarray(cells)
+        return RedshiftDistribution(z[order], own[:, order], cells=cells[:, order])
 
     def truncate(self, z_max: Values) -> "RedshiftDistribution":
         """Drop the galaxies beyond `z_max` and renormalise, keeping the nodes."""
@@ -106,7 +119,7 @@ class RedshiftDistribution(eqx.Module):
             raise ValueError(f"z_max must be one redshift, but has shape {z_max.shape}")
         weights = on_host(self.weights) * (on_host(self.z) <= z_max)[None]
         require(weights.sum(-1) > 0, "z_max leaves a bin empty")
-        return RedshiftDistribution(self.z, _nan_if_traced(valid, weights))
+        return RedshiftDistribution(self.z, _nan_if_traced(valid, weights), cells=self.cells)
 
 
 def as_sources(sources: RedshiftDistribution | Values) -> tuple[Any, Any, Any]:
@@ -122,6 +135,13 @@ def as_sources(sources: RedshiftDistribution | Values) -> tuple[Any, Any, Any]:
             f"sources must be a RedshiftDistribution or a vector of redshifts, not shape {z.shape}"
         )
     return z.reshape(-1), np.eye(z.size, dtype=z.dtype), valid
+
+
+def _cells_between(z: Any) -> Any:
+    """Cells that meet half way between nodes; those at the ends are symmetric."""
+    gap = np.clip(np.arange(z.size) + np.array([[-1], [0]]), 0, max(z.size - 2, 0))
+    steps = z[np.minimum(gap + 1, z.size - 1)] - z[gap]
+    return z[None] + steps * np.array([[-0.5], [0.5]], z.dtype)
 
 
 def _nan_if_traced(valid: Any, value: Any) -> Any:

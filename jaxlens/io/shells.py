@@ -12,11 +12,7 @@ from jaxtyping import Array, Float
 from jaxlens._arrays import require
 from jaxlens.cosmology import Cosmology
 from jaxlens.io import _gower_street
-
-#: The finest grid whose pixel numbers fit in int32.
-_LARGEST_NSIDE = 8192
-#: Pixels handled at once while degrading.
-_CHUNK = 2**22
+from jaxlens.io._degrade import LARGEST_NSIDE, as_divisor, list_subpixels, sum_subpixels
 
 
 class Shells(eqx.Module):
@@ -85,11 +81,7 @@ def read_shells(
         highest = native if max_nside is None else min(native, max_nside)
         require(highest >= 1, f"max_nside must be positive, not {max_nside}")
         nside = next(n for n in range(highest, 0, -1) if native % n == 0)
-    require(
-        1 <= nside <= native and nside == int(nside) and native % nside == 0,
-        f"nside must be a divisor of the run's nside {native}, not {nside}",
-    )
-    nside = int(nside)
+    nside = as_divisor(nside, native, "run")
     # The result, one shell in float64, and the table of subpixels.
     gigabytes = 12 * ((4 * len(files) + 8) * nside**2 + 4 * native**2) / 1e9
     require(
@@ -98,7 +90,7 @@ def read_shells(
         f"pass a lower nside, or raise max_gigabytes from {max_gigabytes}",
     )
 
-    subpixels = _subpixels(native, nside) if nside < native else None
+    subpixels = list_subpixels(native, nside)
     delta = np.empty((len(files), 12 * nside**2), np.float32)
     for shell, file in zip(delta, files, strict=True):
         shell[:] = _overdensity(file, subpixels)
@@ -113,8 +105,8 @@ def _open_counts(file: Path) -> np.ndarray:
         raise ValueError(f"{file} is truncated or is not a .npy array: {error}") from error
     nside = math.isqrt(counts.size // 12)
     require(
-        counts.shape == (12 * nside**2,) and 1 <= nside <= _LARGEST_NSIDE,
-        f"{file} has shape {counts.shape}, not a HEALPix map's at nside 1 to {_LARGEST_NSIDE}",
+        counts.shape == (12 * nside**2,) and 1 <= nside <= LARGEST_NSIDE,
+        f"{file} has shape {counts.shape}, not a HEALPix map's at nside 1 to {LARGEST_NSIDE}",
     )
     require(counts.dtype.kind in "iuf", f"{file} holds {counts.dtype}, not particle counts")
     return counts
@@ -129,29 +121,10 @@ def _shared_nside(files: list[Path]) -> int:
     return math.isqrt(usual // 12)
 
 
-def _subpixels(native: int, nside: int) -> list[np.ndarray]:
-    """The RING numbers of the native pixels in each coarse one, in chunks of rows."""
-    import healpy
-
-    factor, npix = native // nside, 12 * nside**2
-    dx, dy = np.indices((factor, factor)).reshape(2, -1)
-    rows = max(_CHUNK // factor**2, 1)
-    chunks = []
-    for start in range(0, npix, rows):
-        x, y, face = healpy.pix2xyf(nside, np.arange(start, min(start + rows, npix))[:, None])
-        chunks.append(
-            healpy.xyf2pix(native, x * factor + dx, y * factor + dy, face).astype(np.int32)
-        )
-    return chunks
-
-
 def _overdensity(file: Path, subpixels: list[np.ndarray] | None) -> np.ndarray:
     counts = _open_counts(file)
     require(counts.min() >= 0, f"{file} holds negative or NaN values, so not particle counts")
-    if subpixels is None:
-        density = np.array(counts, np.float64)
-    else:
-        density = np.concatenate([counts.take(chunk).sum(1, np.float64) for chunk in subpixels])
+    density = sum_subpixels(counts, subpixels)
     mean = density.mean()
     require(0 < mean < math.inf, f"{file} has a mean count of {mean:g}, so no overdensity")
     density -= mean

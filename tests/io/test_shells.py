@@ -66,7 +66,7 @@ def test_reads_near_to_far(run, columns):
 
 @pytest.mark.parametrize("nside", [1, 4])
 def test_degrading_widens_the_counts(run, nside, monkeypatch):
-    monkeypatch.setattr("jaxlens.io.shells._CHUNK", 100)
+    monkeypatch.setattr("jaxlens.io._degrade._CHUNK", 100)
     shells = read_shells(run, nside)
     expected = hp.ud_grade(COUNTS.astype(float), nside) / COUNTS.mean(1, keepdims=True) - 1
     np.testing.assert_allclose(shells.delta, expected, atol=1e-7)

@@ -1,0 +1,46 @@
+"""Sum HEALPix maps on the host into coarser pixels, without overflow."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlens._arrays import require
+
+#: The finest grid whose pixel numbers fit in int32.
+LARGEST_NSIDE = 8192
+#: Pixels handled at once while degrading.
+_CHUNK = 2**22
+
+
+def as_divisor(nside: Any, native: int, owner: str) -> int:
+    """Check that a map can be degraded from `native` to `nside`."""
+    require(
+        1 <= nside <= native and nside == int(nside) and native % nside == 0,
+        f"nside must be a divisor of the {owner}'s nside {native}, not {nside}",
+    )
+    return int(nside)
+
+
+def list_subpixels(native: int, nside: int) -> list[np.ndarray] | None:
+    """The RING numbers of the native pixels in each coarser one, in chunks of rows."""
+    if nside == native:
+        return None
+    import healpy
+
+    factor, npix = native // nside, 12 * nside**2
+    dx, dy = np.indices((factor, factor)).reshape(2, -1)
+    rows = max(_CHUNK // factor**2, 1)
+    chunks = []
+    for start in range(0, npix, rows):
+        x, y, face = healpy.pix2xyf(nside, np.arange(start, min(start + rows, npix))[:, None])
+        chunks.append(
+            healpy.xyf2pix(native, x * factor + dx, y * factor + dy, face).astype(np.int32)
+        )
+    return chunks
+
+
+def sum_subpixels(values: np.ndarray, subpixels: list[np.ndarray] | None) -> np.ndarray:
+    """A new float64 map of the sums over the result of `list_subpixels`."""
+    if subpixels is None:
+        return np.array(values, np.float64)
+    return np.concatenate([values.take(chunk).sum(1, np.float64) for chunk in subpixels])
