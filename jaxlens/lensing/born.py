@@ -1,6 +1,6 @@
 """Convergence in the Born approximation: one matrix from shells to sources."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -103,24 +103,41 @@ def _weighted_sum(weights: Array, delta: Array) -> Array:
     return jnp.tensordot(weights.astype(delta.dtype), delta, 1, precision="highest")
 
 
+class ShellKernels(NamedTuple):
+    """The lensing kernel, integrated over whole shells and up to each source plane.
+
+    A plane behind a shell gets `lever + total (chi_source - chi_far)` from it, and one
+    inside it gets `own`; both are then divided by `chi_source`.
+    """
+
+    total: Array
+    lever: Array
+    chi_far: Array
+    own: Array
+    chi_source: Array
+
+
+def shell_kernels(cosmo: Cosmology, z_edges: Array, z_source: Array) -> ShellKernels:
+    """Integrate the kernel, unchecked. A source at z = 0 is given a distance of 1."""
+    shells = z_edges.size - 1
+    holder = jnp.searchsorted(z_edges[1:], z_source, side="right", method="compare_all")
+    starts, ends = jnp.append(z_edges[:-1], z_edges[holder]), jnp.append(z_edges[1:], z_source)
+    z, chi, dchi = line_of_sight(cosmo, starts, ends, gauss_legendre(_KERNEL_NODES))
+    chi_end = distance(cosmo, ends)
+    kernel = lensing_kernel(cosmo, z, chi) * dchi
+    lever, own = jnp.split((kernel * (chi_end[:, None] - chi)).sum(-1), [shells])
+    chi_far, chi_source = jnp.split(chi_end, [shells])
+    chi_source = jnp.where(chi_source > 0, chi_source, 1)
+    return ShellKernels(kernel[:shells].sum(-1), lever, chi_far, own, chi_source)
+
+
 @jax.jit
 def _lensing_weights(
     cosmo: Cosmology, z_edges: Array, z_source: Array, weights: Array, valid: Any
 ) -> Array:
     cosmo, z_edges, z_source, weights = common_precision(cosmo, z_edges, z_source, weights)
-    near, far = z_edges[:-1], z_edges[1:]
-    # Integrate over every whole shell, and over each source's part of the shell that holds it.
-    holder = jnp.searchsorted(z_edges[1:], z_source, side="right", method="compare_all")
-    starts, ends = jnp.append(near, z_edges[holder]), jnp.append(far, z_source)
-    z, chi, dchi = line_of_sight(cosmo, starts, ends, gauss_legendre(_KERNEL_NODES))
-    chi_end = distance(cosmo, ends)
-    kernel = lensing_kernel(cosmo, z, chi) * dchi
-    total = kernel.sum(-1)[None, : near.size]
-    lever = (kernel * (chi_end[:, None] - chi)).sum(-1)
-
-    chi_far, chi_source = chi_end[None, : near.size], chi_end[near.size :, None]
-    whole = lever[None, : near.size] + total * (chi_source - chi_far)
-    part = jnp.where(z_source[:, None] > near[None], lever[near.size :, None], 0)
-    planes = jnp.where(z_source[:, None] >= far[None], whole, part)
-    planes /= jnp.where(chi_source > 0, chi_source, 1)
+    total, lever, chi_far, own, chi_source = shell_kernels(cosmo, z_edges, z_source)
+    whole = lever[None] + total[None] * (chi_source[:, None] - chi_far[None])
+    part = jnp.where(z_source[:, None] > z_edges[None, :-1], own[:, None], 0)
+    planes = jnp.where(z_source[:, None] >= z_edges[None, 1:], whole, part) / chi_source[:, None]
     return nan_unless(valid, jnp.matmul(weights, planes, precision="highest"))

@@ -1,5 +1,6 @@
 """Gaussian and lognormal shells: the built-in stand-in for N-body runs."""
 
+from jaxlens.simulate.baryons import baryon_suppression
 from jaxlens.simulate.gaussian import correlated_gaussian_fields, gaussian_fields
 from jaxlens.simulate.shells import (
     LognormalModel,
@@ -8,10 +9,12 @@ from jaxlens.simulate.shells import (
     lognormal_model,
     lognormal_shells,
     lognormal_spectra,
+    stream_lognormal,
 )
 
 __all__ = [
     "LognormalModel",
+    "baryon_suppression",
     "correlated_gaussian_fields",
     "draw_lognormal",
     "gaussian_fields",
@@ -19,4 +22,5 @@ __all__ = [
     "lognormal_model",
     "lognormal_shells",
     "lognormal_spectra",
+    "stream_lognormal",
 ]

@@ -1,7 +1,7 @@
 """Gaussian and lognormal shells: a stand-in for N-body lightcones."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -115,6 +115,17 @@ def draw_lognormal(
     return _draw_lognormal(key, model, geometry, as_shape(shape))
 
 
+def stream_lognormal(key: Array, model: LognormalModel, geometry: Geometry) -> Callable:
+    """Draw a `lognormal_model` one shell at a time, so that no lightcone is ever held.
+
+    Returns:
+        A function from the index of a shell to its overdensity, as `trace_sky` takes.
+        It is a pytree. Its phases are not those of `draw_lognormal` for the same key.
+    """
+    _check_model(model, geometry)
+    return jax.tree_util.Partial(_draw_shell, key, model, geometry)
+
+
 def lognormal_shells(
     key: Array,
     cosmo: Cosmology,
@@ -216,6 +227,15 @@ def _draw_lognormal(
         return delta
     modes = geometry.to_harmonic(delta, iterations=0)
     return geometry.from_harmonic(filtered(modes, model.window, geometry))
+
+
+def _draw_shell(key: Array, model: LognormalModel, geometry: Geometry, index: Any) -> Array:
+    amplitude, variance, shift = (
+        jnp.take(x, jnp.reshape(index, 1), axis=0, mode="fill")
+        for x in (model.amplitude, model.variance, model.shift)
+    )
+    shell = LognormalModel(amplitude, variance, shift, model.window, model.grid)
+    return _draw_lognormal(jax.random.fold_in(key, index), shell, geometry, ())[0]
 
 
 @jax.jit

@@ -46,8 +46,12 @@ def uniform_pair(key: Array, shape: tuple[int, ...], dtype: Any) -> tuple[Array,
 def normal_pair(key: Array, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
     """Draw two arrays of independent unit normals, which reach out to 6.6."""
     u, v = uniform_pair(key, shape, dtype)
-    radius = jnp.sqrt(-2 * jnp.log(u))
-    half_angle = np.pi * (v - 0.5)
+    return direction(v, jnp.sqrt(-2 * jnp.log(u)))
+
+
+def direction(turn: Array, radius: Array) -> tuple[Array, Array]:
+    """The points of a given radius at an angle of `turn` - 1/2 whole turns."""
+    half_angle = np.pi * (turn - 0.5)
     cos, sin = _taylor(half_angle**2, 0), half_angle * _taylor(half_angle**2, 1)
     return radius * (cos - sin) * (cos + sin), 2 * radius * sin * cos
 

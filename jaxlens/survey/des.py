@@ -21,7 +21,7 @@ _SHIFT_WIDTHS = (0.018, 0.015, 0.011, 0.017)
 _SHEAR_BIASES = ((-0.0063, 0.0091), (-0.0198, 0.0078), (-0.0241, 0.0076), (-0.0369, 0.0076))
 
 #: The centre and width in sqrt(z) of each bin's core, and the share of its long tail.
-_CORES = ((0.505, 0.135, 0.04), (0.675, 0.125, 0.05), (0.845, 0.1, 0.025), (0.945, 0.14, 0.04))
+_CORES = ((0.489, 0.135, 0.04), (0.656, 0.125, 0.05), (0.834, 0.1, 0.025), (0.927, 0.14, 0.04))
 
 #: The outline: (lowest dec, highest dec, western ra at each, eastern ra at each), in degrees.
 _STRIPS = (
@@ -86,7 +86,7 @@ def des_y3_survey(nz: RedshiftDistribution | None = None, z_max: Values | None =
 
 
 def des_like_mask(nside: Any) -> np.ndarray:
-    """The outline of the DES footprint in equatorial coordinates: 5,000 deg^2, with no holes.
+    """The outline of the DES footprint in equatorial coordinates: 4,900 deg^2, with no holes.
 
     Returns:
         A boolean HEALPix map in RING order.

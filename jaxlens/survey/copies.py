@@ -1,0 +1,104 @@
+"""Several copies of a survey's footprint on one simulated sky."""
+
+import itertools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Inexact
+
+from jaxlens._arrays import Values, require
+from jaxlens.geometry import Geometry, Sphere
+from jaxlens.geometry._weights import as_weights
+
+#: Quarter turns about the pole, each with or without a half turn about the x axis.
+_ROTATIONS = tuple(itertools.product((False, True), range(4)))
+
+
+class Footprints(eqx.Module):
+    """Cuts copies of a footprint from a sky, and moves each to the survey's own place.
+
+    The copies are related by the eight rotations that take HEALPix pixels to pixels.
+    Nothing is interpolated, and those rotations leave shear unchanged in the (theta, phi)
+    basis, so scalars and shear move alike and exactly. The rotations of least overlap
+    are chosen; the first copy is the footprint itself.
+
+    Args:
+        geometry: A `Sphere`; or a `Patch`, which holds one copy.
+        mask: The footprint is where this is above zero. By default, everywhere.
+        count: The number of copies, from 1 to 8.
+
+    Attributes:
+        overlap: `(copy, copy)`, the share of the footprint's area that two copies have in
+            common. It is zero on the diagonal. Copies that overlap are not independent.
+
+    Example:
+        >>> north = np.arange(48) < 20
+        >>> Footprints(Sphere(2), north, 2).overlap.tolist()
+        [[0.0, 0.0], [0.0, 0.0]]
+    """
+
+    overlap: np.ndarray | Array
+    pixels: Any = eqx.field(repr=False)
+    slots: Any = eqx.field(repr=False)
+
+    def __init__(self, geometry: Geometry, mask: Values | None = None, count: Any = 1) -> None:
+        most = len(_ROTATIONS) if isinstance(geometry, Sphere) else 1
+        if not isinstance(count, int | np.integer) or not 1 <= count <= most:
+            raise ValueError(
+                f"a {type(geometry).__name__} holds from 1 to {most} footprints, not {count!r}"
+            )
+        inside = np.ones(geometry.pixel_shape, bool)
+        if mask is not None:
+            inside = np.asarray(as_weights("mask", mask, geometry)) > 0
+        require(inside.shape == geometry.pixel_shape, f"mask must be one map, not {inside.shape}")
+        require(inside.any(), "mask is empty")
+        own = np.flatnonzero(inside)
+        copies = own[None] if count == 1 else _rotated(own, inside.size)
+        shared = _shared(copies, inside.size)
+        choices = ([0, *rest] for rest in itertools.combinations(range(1, len(copies)), count - 1))
+        best = min(choices, key=lambda chosen: shared[np.ix_(chosen, chosen)].sum())
+        self.overlap = shared[np.ix_(best, best)]
+        slots = np.where(inside, inside.cumsum().reshape(inside.shape) - 1, own.size)
+        self.pixels, self.slots = (
+            jax.device_put(x.astype(np.int32)) for x in (copies[best], slots)
+        )
+
+    def cut(self, maps: Values) -> Inexact[Array, "..."]:
+        """Turn `(..., *pixels)` into `(..., copy, *pixels)`, zero outside the footprint."""
+        array = jnp.asarray(maps)
+        if array.shape[-self.slots.ndim :] != self.slots.shape:
+            raise ValueError(f"maps has shape {array.shape}, but must end in {self.slots.shape}")
+        return self.spread(self.gather(array))
+
+    def gather(self, maps: Array) -> Array:
+        """The values in each copy, `(..., copy, n)`, in the order of the footprint's pixels."""
+        return maps.reshape(*maps.shape[: -self.slots.ndim], -1)[..., self.pixels]
+
+    def spread(self, values: Array) -> Array:
+        """Turn values `(..., n)` in the footprint's pixels into maps."""
+        return jnp.take(values, self.slots, axis=-1, mode="fill", fill_value=0)
+
+
+def _rotated(pixels: np.ndarray, npix: int) -> np.ndarray:
+    import healpy
+
+    nside = math.isqrt(npix // 12)
+    theta, phi = healpy.pix2ang(nside, pixels)
+    return np.stack(
+        [
+            healpy.ang2pix(
+                nside, np.pi - theta if flip else theta, (-phi if flip else phi) + turns * np.pi / 2
+            )
+            for flip, turns in _ROTATIONS
+        ]
+    )
+
+
+def _shared(copies: np.ndarray, npix: int) -> np.ndarray:
+    covered = np.zeros((len(copies), npix), bool)
+    np.put_along_axis(covered, copies, True, axis=1)
+    return np.stack([row[copies].mean(1) for row in covered]) - np.eye(len(copies))

@@ -1,0 +1,118 @@
+"""Everything about a mock survey that is the same for every sky."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxlens._arrays import Values, require
+from jaxlens.cosmology import RedshiftDistribution
+from jaxlens.geometry import Geometry
+from jaxlens.geometry._weights import as_weights
+from jaxlens.simulate.gaussian import as_spectra
+from jaxlens.survey.copies import Footprints
+from jaxlens.survey.shapes import ShapeCatalogue
+from jaxlens.survey.survey import Survey
+
+
+class MockPlan(eqx.Module):
+    """The galaxies, footprint and noise of a survey, for `mock_shear`.
+
+    Build it once, outside `jax.jit`, and pass it in as an argument.
+
+    Args:
+        geometry: A `Sphere`, or a periodic `Patch`.
+        survey: The n(z) of each bin, with the density and dispersion of Gaussian noise.
+        mask: The share of each pixel that is observed, from 0 to 1. A partly observed
+            pixel has fewer galaxies, and so more Gaussian noise. By default, all of it.
+        footprints: How many copies of the footprint to cut from each sky.
+        catalogue: Real galaxies, whose rotated shapes replace the Gaussian noise. In each
+            bin, the pixels that hold none are then masked.
+        realisations: Samples of the n(z), all of one shape. Each sky draws one, in place
+            of `survey.nz`.
+        window: A multiplier on the shear at each `geometry.spectrum_ell`. Give shells of
+            point values, such as lognormal ones, their `healpix_window` here. Shells of
+            particle counts have it already.
+        iterations: For the analysis of each shell, as in `map_to_alm`.
+        allow_missing_matter: As for `lensing_weights`.
+
+    Attributes:
+        footprints: The `Footprints`, whose `overlap` says how far the copies share sky.
+    """
+
+    geometry: Geometry
+    footprints: Footprints
+    nz: RedshiftDistribution = eqx.field(repr=False)
+    variance: Array = eqx.field(repr=False)
+    occupied: Array = eqx.field(repr=False)
+    catalogue: ShapeCatalogue | None
+    window: Any = eqx.field(repr=False)
+    iterations: Any = eqx.field(static=True)
+    allow_missing_matter: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        survey: Survey,
+        mask: Values | None = None,
+        *,
+        footprints: Any = 1,
+        catalogue: ShapeCatalogue | None = None,
+        realisations: Sequence[RedshiftDistribution] | None = None,
+        window: Values | None = None,
+        iterations: Any = 0,
+        allow_missing_matter: bool = False,
+    ) -> None:
+        share = np.ones(geometry.pixel_shape)
+        if mask is not None:
+            share = np.asarray(as_weights("mask", mask, geometry), float)
+        require(share.shape == geometry.pixel_shape, f"mask must be one map, not {share.shape}")
+        require(share <= 1, "mask is the observed share of each pixel, so it cannot exceed 1")
+        if catalogue is None:
+            galaxies = np.outer(survey.galaxies_per_pixel(geometry), share)
+            occupied = galaxies > 0
+            variance = np.square(survey.sigma_e)[:, None] / np.where(occupied, galaxies, 1)
+        else:
+            variance, expected = np.asarray(catalogue.variance), (survey.slices, *share.shape)
+            require(
+                variance.shape == expected,
+                f"catalogue has (bins, pixels) = {variance.shape}, but needs {expected}",
+            )
+            occupied = (variance > 0) & (share > 0)
+        inside = occupied.any(0)
+        self.footprints = Footprints(geometry, inside.reshape(share.shape), footprints)
+        self.variance, self.occupied = jax.device_put((variance[:, inside], occupied[:, inside]))
+        self.nz = _stacked([survey.nz] if realisations is None else realisations, survey.slices)
+        self.window = None if window is None else as_spectra("window", window, geometry)[0]
+        require(np.ndim(self.window) <= 1, "window must be a vector")
+        self.geometry, self.catalogue = geometry, catalogue
+        self.iterations, self.allow_missing_matter = iterations, allow_missing_matter
+
+    @property
+    def bins(self) -> int:
+        """The number of shear maps in a mock."""
+        return len(self.variance)
+
+    @property
+    def mask(self) -> Bool[Array, "bin ..."]:
+        """Where each bin has galaxies."""
+        return self.footprints.spread(self.occupied)
+
+    @property
+    def noise_variance(self) -> Float[Array, "bin ..."]:
+        """The variance of each component of the noise, without source clustering."""
+        return self.footprints.spread(self.variance * self.occupied)
+
+
+def _stacked(realisations: Sequence[RedshiftDistribution], bins: int) -> RedshiftDistribution:
+    shapes = {np.shape(nz.weights) for nz in realisations}
+    if len(shapes) != 1 or next(iter(shapes))[:-1] != (bins,):
+        raise ValueError(
+            f"realisations must be one or more n(z) of {bins} bins and equally many nodes, "
+            f"but their weights have shapes {shapes}"
+        )
+    return jax.tree.map(lambda *leaves: jnp.asarray(np.stack(leaves)), *realisations)
