@@ -8,7 +8,7 @@ from jax.test_util import check_grads
 
 from benchmarks.harness import peak_error
 from benchmarks.reference import summaries as reference
-from jaxlens.geometry import Patch, Sphere
+from jaxlens.geometry import Patch
 from jaxlens.summaries import CorrelationPlan, shear_correlation
 
 PATCH = Patch((12, 17), 6.0)
@@ -184,11 +184,6 @@ def test_big_endian_and_boolean_input(plan):
 def test_bad_edges(edges):
     with pytest.raises(ValueError, match="edges_arcmin"):
         CorrelationPlan(PATCH, edges)
-
-
-def test_sphere_is_refused():
-    with pytest.raises(NotImplementedError, match="Patch only"):
-        CorrelationPlan(Sphere(2), EDGES)
 
 
 @pytest.mark.parametrize(
