@@ -60,7 +60,8 @@ def sphere_coupling(mask, lmax, edges):
     sums = []
     for m in (-2, 2):
         y = harmonic.spin_harmonic(2, ell, m, np.arccos(x))
-        matrix = 8 * np.pi**2 * (y * xi * weights) @ y.T / (2 * ell[:, None] + 1)
+        d = y * np.sqrt(4 * np.pi / (2 * ell[:, None] + 1))
+        matrix = (d * xi * weights) @ d.T * (ell + 0.5)
         sums.append(mean @ matrix @ (mean > 0).T)
     swap = np.diag([1, -1, -1, 1])[::-1]
     return (np.kron(np.eye(4), sums[0] + sums[1]) + np.kron(swap, sums[0] - sums[1])) / 2

@@ -17,7 +17,7 @@ in a band per unit of true power at a node.
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import equinox as eqx
 import numpy as np
@@ -37,6 +37,8 @@ from jaxlens.summaries.bands import (
 )
 
 Channel = tuple[int, int]
+#: Gives the table of a channel for some pairs (i, j) of masks, numbered row by row.
+Tabulator = Callable[[Channel, np.ndarray], np.ndarray]
 
 #: For each kind of spectra, its channels.
 CHANNELS: dict[tuple[str, ...], list[Channel]] = {
@@ -77,19 +79,17 @@ def nodes(geometry: Sphere | Patch) -> np.ndarray:
 
 
 def sphere_mask_power(masks: np.ndarray, lmax: int, iterations: int) -> np.ndarray:
-    """The spectra `(pair, lmax + 1)` of all pairs of HEALPix masks."""
+    """The cross-spectra `(mask, mask, lmax + 1)` of HEALPix masks."""
     import healpy
 
     alm = [healpy.map2alm(mask, lmax, iter=iterations) for mask in masks]
-    pairs = zip(*np.triu_indices(len(masks)), strict=True)
-    return np.array([healpy.alm2cl(alm[i], alm[j]) for i, j in pairs])
+    return np.array([[healpy.alm2cl(a, b) for b in alm] for a in alm])
 
 
 def patch_mask_power(masks: np.ndarray) -> np.ndarray:
-    """The power `(pair, ny, nx)` of all pairs of flat masks, which sums to their mean product."""
-    modes = np.fft.fft2(masks, norm="forward")
-    first, second = np.triu_indices(len(masks))
-    return (modes[first] * modes[second].conj()).real
+    """The same for flat masks, as the mean products `(mask, mask, ny, nx)` at each lag."""
+    modes = np.fft.rfft2(masks, norm="forward")
+    return np.fft.irfft2(modes.conj()[:, None] * modes, masks.shape[1:], norm="forward")
 
 
 def couplings(
@@ -100,27 +100,28 @@ def couplings(
     assert isinstance(geometry, Sphere | Patch)
     ell = nodes(geometry)
     inside = band_of(ell, edges) == np.arange(len(edges) - 1)[:, None]
-    kinds = [kind for kind, channels in CHANNELS.items() if set(channels[0]) <= set(beams)]
-    channels = [channel for kind in kinds for channel in CHANNELS[kind]]
+    first, second = np.triu_indices(len(power))
     if isinstance(geometry, Sphere):
         mean = inside / inside.sum(1, keepdims=True)
         white = {spin: mean @ (ell >= spin) for spin in beams}
-        tables = _sphere_tables(power, mean, math.ceil(edges[-1]), channels)
+        table = _sphere_tables(power, mean, math.ceil(edges[-1]))
     else:
         white = dict.fromkeys(beams, np.ones(len(inside)))
-        tables = _patch_tables(power, geometry, edges)
+        table = _patch_tables(power, geometry, edges)
 
     result, condition = {}, 1.0
-    for kind in kinds:
-        m, n = CHANNELS[kind][0]
+    for kind, channels in CHANNELS.items():
+        m, n = channels[0]
+        if m not in beams or n not in beams:
+            continue
         require(white[m] > 0, "ell_edges has a band below ell = 2, where shear has no modes")
-        matrix = np.stack([tables[channel] for channel in CHANNELS[kind]]) * (beams[m] * beams[n])
+        pairs = np.arange(len(power) ** 2) if kind == CROSS else first * len(power) + second
+        matrix = np.stack([table(channel, pairs) for channel in channels]) * (beams[m] * beams[n])
         binned = matrix @ inside.T
         diagonal = binned.diagonal(axis1=2, axis2=3)[:, :, None]
         require(diagonal != 0, "beam is zero throughout a band of ell_edges")
         condition = max(condition, np.linalg.cond(binned / diagonal).max())
-        pairs = _both_orders(len(power)) if kind == CROSS else slice(None)
-        parts = matrix[:, pairs], np.linalg.inv(binned)[:, pairs], white[m]
+        parts = matrix, np.linalg.inv(binned), white[m]
         result[kind] = Coupling(*(to_device(x, geometry) for x in parts))
     if condition > _WORST_CONDITION:
         warnings.warn(
@@ -132,16 +133,7 @@ def couplings(
     return result
 
 
-def _both_orders(pairs: int) -> np.ndarray:
-    """The place among the pairs i <= j of every (i, j), row by row."""
-    place = np.zeros((math.isqrt(2 * pairs),) * 2, int)
-    place[np.triu_indices(len(place))] = np.arange(pairs)
-    return np.maximum(place, place.T).ravel()
-
-
-def _sphere_tables(
-    power: np.ndarray, mean: np.ndarray, top: int, channels: Sequence[Channel]
-) -> dict[Channel, np.ndarray]:
+def _sphere_tables(power: np.ndarray, mean: np.ndarray, top: int) -> Tabulator:
     """Average the rows of M_ll' by `mean (band, node)`, which is zero from ell = `top` on.
 
     M_ll' = (l' + 1/2) integral of xi(x) d^l_mn(x) d^l'_mn(x) dx, with xi the masks'
@@ -149,41 +141,39 @@ def _sphere_tables(
     """
     from scipy.special import roots_legendre
 
-    ell, mask_ell = np.arange(mean.shape[1]), np.arange(power.shape[1])
+    ell, mask_ell = np.arange(mean.shape[1]), np.arange(power.shape[2])
     x, weights = roots_legendre((mask_ell.size + ell.size + top) // 2)
-    legendre = wigner_d(max(ell.size, mask_ell.size) - 1, 0, 0, x)
-    xi = power * (2 * mask_ell + 1) / (4 * np.pi) @ legendre[: mask_ell.size] * weights
-    tables = {}
-    for channel in channels:
-        d = legendre[: ell.size] if channel == (0, 0) else wigner_d(ell.size - 1, *channel, x)
-        rows = (xi[:, None] * (mean @ d)).reshape(-1, x.size)
-        tables[channel] = (rows @ d.T * (ell + 0.5)).reshape(len(xi), *mean.shape)
-    return tables
+    terms = power.reshape(-1, mask_ell.size) * (2 * mask_ell + 1) / (4 * np.pi)
+    xi = terms @ wigner_d(mask_ell.size - 1, 0, 0, x) * weights
+
+    def table(channel: Channel, pairs: np.ndarray) -> np.ndarray:
+        d = wigner_d(ell.size - 1, *channel, x)
+        rows = (xi[pairs, None] * (mean @ d)).reshape(-1, x.size)
+        return (rows @ d.T * (ell + 0.5)).reshape(len(pairs), *mean.shape)
+
+    return table
 
 
-def _patch_tables(
-    power: np.ndarray, patch: Patch, edges: tuple[float, ...]
-) -> dict[Channel, np.ndarray]:
+def _patch_tables(power: np.ndarray, patch: Patch, edges: tuple[float, ...]) -> Tabulator:
     """Sum over each band by a circular convolution.
 
     Two wavevectors are coupled by the masks' power at their difference, times the
     turn of the spin between them.
     """
-    xi = np.fft.ifft2(power, norm="forward").real
     ell, turn = fourier_plane(patch)
     band = band_of(ell, edges)
-
-    def table(phase: np.ndarray | int) -> np.ndarray:
-        rows = []
-        for inside in (band == b for b in range(len(edges) - 1)):
-            lags = np.fft.ifft2(inside * np.conj(phase) / inside.sum())
-            rows.append(_fold(_fold(np.fft.fft2(xi * lags) * phase)).reshape(len(xi), -1))
-        return np.stack(rows, axis=1)
-
     # The mirror image of a Nyquist wavevector is not its opposite, so its turn differs.
     mirror = np.roll(turn[::-1, ::-1], (1, 1), (0, 1))
-    plain = table(1).real
-    return {(0, 0): plain, (2, 2): plain, (2, 0): table(turn), (2, -2): table(turn * mirror)}
+    phases = {(0, 0): 1, (2, 2): 1, (2, 0): turn, (2, -2): turn * mirror}
+
+    def table(channel: Channel, pairs: np.ndarray) -> np.ndarray:
+        xi, phase, rows = power.reshape(-1, *patch.shape)[pairs], phases[channel], []
+        for inside in (band == b for b in range(len(edges) - 1)):
+            lags = np.fft.fft2(inside * np.conj(phase) / inside.sum())
+            rows.append(_fold(_fold(np.fft.ifft2(xi * lags) * phase)).reshape(len(xi), -1))
+        return np.stack(rows, axis=1)
+
+    return table
 
 
 def _fold(plane: np.ndarray) -> np.ndarray:

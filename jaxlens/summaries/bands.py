@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, Int
 from jaxlens._arrays import Values, complex_dtype, is_traced, real_dtype, require
 from jaxlens.cosmology.parameters import as_real
 from jaxlens.geometry import Geometry, Patch, Sphere
-from jaxlens.geometry._weights import as_slice_mask, as_slices
+from jaxlens.geometry._weights import as_slices, require_good_where
 from jaxlens.summaries._cross_spectra import group_products
+from jaxlens.summaries.correlation import _as_pair_weights
 
 SCALAR, CROSS, SHEAR = ("tt",), ("te", "tb"), ("ee", "eb", "be", "bb")
 #: The most modes in one matrix product.
@@ -97,7 +98,7 @@ class Spectra(eqx.Module):
 def band_powers(
     gamma: Values,
     plan: BandPlan,
-    mask: Values | None = None,
+    weights: Values | None = None,
     iterations: Any = None,
     *,
     rescale: bool = False,
@@ -112,11 +113,11 @@ def band_powers(
         gamma: Complex shear or real maps, `(..., bin, *pixels)`. Pixels of zero weight
             may hold anything.
         plan: The geometry and the bands.
-        mask: Non-negative weights that multiply the maps. They are shared by the bins,
-            `(..., *pixels)`, unless they have as many axes as `gamma`.
+        weights: A mask, or non-negative weights, that multiply the maps and broadcast
+            to `gamma`, as in `shear_correlation`.
         iterations: As in `map_to_alm`.
         rescale: Divide each pair by the mean over the pixels of the product of its
-            masks. This f_sky correction is exact for white noise only.
+            weights. This f_sky correction is exact for white noise only.
 
     Example:
         >>> plan = BandPlan(Patch((8, 8), 10.0), [200, 500, 1000])
@@ -124,12 +125,9 @@ def band_powers(
         (10, 2)
     """
     maps = as_slices(gamma, plan.geometry)
-    if mask is not None and np.ndim(mask) == maps.ndim:  # type: ignore[arg-type]
-        axis = -len(plan.geometry.pixel_shape) - 1
-        weights = as_slice_mask(mask, jnp.expand_dims(maps, axis), plan.geometry).squeeze(axis)
-    else:
-        weights = as_slice_mask(mask, maps, plan.geometry)
-    return _band_powers(maps, weights, plan, iterations, rescale and mask is not None)
+    mask = None if weights is None else _as_pair_weights(weights, maps, plan.geometry)
+    require_good_where(maps, np.ones((1,) * maps.ndim, np.float32) if mask is None else mask)
+    return _band_powers(maps, mask, plan, iterations, rescale)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -193,7 +191,8 @@ def band_of(ell: np.ndarray, edges: tuple[float, ...]) -> np.ndarray:
 
 def fourier_plane(patch: Patch) -> tuple[np.ndarray, np.ndarray]:
     """The multipole and exp(2i phi) over the plane of `numpy.fft.fft2`, on the host."""
-    y, x = (np.asarray(k, float) for k in _wavevectors(patch))
+    with jax.ensure_compile_time_eval():
+        y, x = (np.asarray(k, float) for k in _wavevectors(patch))
     return np.hypot(y, x), np.exp(2j * np.arctan2(y, x))
 
 

@@ -33,9 +33,9 @@ class PseudoClPlan(eqx.Module):
     includes that, or add a band at each end and discard it.
 
     On the sphere the coupling uses the mask's power up to 4 nside by plain quadrature,
-    whatever `lmax` is. For maps that are band-limited at 2 nside that is exact, however
-    rough the mask. A patch is periodic, so the mask of a cut-out should fall to zero
-    at its edges: see `apodise`.
+    whatever `lmax` is. For maps that are band-limited at 2 nside and analysed with no
+    iterations that is exact, however rough the mask. A patch is periodic, so the mask of
+    a cut-out should fall to zero at its edges: see `apodise`.
 
     Args:
         geometry: A `Sphere` or a `Patch`.
@@ -61,8 +61,8 @@ class PseudoClPlan(eqx.Module):
     Example:
         >>> mask = np.pad(np.ones((6, 6)), 1)
         >>> plan = PseudoClPlan(Patch((8, 8), 10.0), mask, [200, 500, 1000])
-        >>> pseudo_cl(np.ones((4, 8, 8), complex), plan).ee.shape
-        (10, 2)
+        >>> plan.windows("bb", "ee").shape
+        (1, 2, 25)
     """
 
     bands: BandPlan

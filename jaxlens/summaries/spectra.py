@@ -110,6 +110,7 @@ def predict_pseudo_cl(plan: PseudoClPlan, *, decouple: bool = True, **theory: Va
             maps that have no power beyond `lmax`, they may end there.
 
     Example:
+        >>> from jaxlens.geometry import Patch
         >>> plan = PseudoClPlan(Patch((8, 8), 10.0), np.ones((8, 8)), [200, 500, 1000])
         >>> predict_pseudo_cl(plan, ee=np.ones((1, 25))).ee.round(3).tolist()
         [[1.0, 1.0]]
