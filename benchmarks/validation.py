@@ -101,8 +101,9 @@ def main():
     tarp_speed(rng)
     biased = toy.EdgedGaussian(offset=np.array([0, 0.5, 0]))
     for title, arguments in {
-        "exact, 100 simulations x 4": (600, 100, 4, exact),
-        "the same without groups": (100, 100, 4, exact, False),
+        "exact, 100 simulations x 4": (500, 100, 4, exact),
+        "exact, 40 simulations x 10": (200, 40, 10, exact),
+        "the same without groups": (50, 40, 10, exact, False),
         "the prior, 40 simulations": (20, 40, 1, None),
         "width 0.8, 1000 simulations": (20, 1000, 1, toy.EdgedGaussian(0.8)),
         "S8 off by 0.5 sigma, 1000 simulations": (20, 1000, 1, biased),

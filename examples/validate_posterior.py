@@ -25,7 +25,8 @@ def main(out):
     rng = np.random.default_rng(0)
     fit_key, test_key = jax.random.split(jax.random.key(0))
     theta = rng.uniform(LOW, HIGH, (4000, 3))
-    posterior = jl.fit_npe(fit_key, theta, simulate(rng, theta), dist.Uniform(LOW, HIGH))
+    prior = dist.Uniform(LOW, HIGH)
+    posterior = jl.fit_npe(fit_key, theta, simulate(rng, theta), prior, flow={"layers": 1})
 
     # Held-out mocks: two draws of noise for each of 500 cosmologies from the prior.
     groups = np.repeat(np.arange(500), 2)
@@ -44,6 +45,7 @@ def main(out):
         observed=simulate(rng, np.array([[0.27, 0.76, -1.0]]))[0],
         baseline=mocks[0.0],
         systematics={"baryons": mocks[0.003]},
+        n_samples=200,
     )
     print(report)
     curves = {"TARP": report.tarp, "highest density": report.calibration}

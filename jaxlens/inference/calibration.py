@@ -145,8 +145,9 @@ def calibrate(
         truth, data = theta[block], x[block]
         drawn = posterior.sample_with_log_prob(jax.random.fold_in(key, index), data, n_samples)
         samples, densities = map(np.asarray, drawn)
+        subset: list[tuple] = []
         if keep is None:
-            log_prob, subset = np.asarray(posterior.log_prob(truth, data)), []
+            log_prob = np.asarray(posterior.log_prob(truth, data))
         else:
             log_prob, *subset = _marginalise(posterior, keep, truth, data, samples, densities)
         summary = _summarise(truth, log_prob, samples, densities)
@@ -189,7 +190,7 @@ def _marginalise(
 
     mean, covariance = map(np.asarray, _moments(samples))
     nodes, log_weights = quadrature(theta, keep, mean, covariance, posterior.prior)
-    # One call for both, since normalising a likelihood costs as much as sampling it.
+    # One call for both, since a likelihood has to be normalised for each observation.
     values = np.asarray(posterior.log_prob(np.hstack([theta[:, None], nodes]), x[:, None]))
     log_prob = logsumexp(values[:, 1:] + log_weights, axis=1)
     log_prior = marginal_log_prior(theta, keep, posterior.prior)

@@ -42,7 +42,9 @@ def quadrature(
     order, kept = keep + dropped, len(keep)
     count = 4 ** min(2 + len(dropped), 5) if dropped else 1
     uniform = qmc.Sobol(len(dropped), scramble=False).random(count) + 0.5 / count
-    root = np.linalg.cholesky(covariance[:, order][:, :, order].astype(float))
+    # A sampler that has collapsed is to be scored, not to stop the test.
+    floor = 1e-5 * covariance + (1e-7 * mean[:, None].astype(float)) ** 2 + 1e-100
+    root = np.linalg.cholesky((covariance + floor * np.eye(len(order)))[:, order][:, :, order])
     white = np.zeros((len(theta), count, len(order)))
     offsets = (theta - mean)[:, keep, None]
     white[..., :kept] = np.linalg.solve(root[:, :kept, :kept], offsets).swapaxes(1, 2)
@@ -88,6 +90,8 @@ def kernel_densities(theta: Array, samples: Array) -> Array:
     squares = sum((axis[:, None] - axis[..., None]) ** 2 for axis in jnp.moveaxis(white, -1, 0))
     # A point does not count itself, nor the copies that resampling or a chain makes of it.
     sums = jnp.where(squares > 1e-10, jnp.exp(-jnp.minimum(squares, 60)), 0).sum(axis=-1)
+    # Points with no neighbours are ranked by their distance from the mean.
+    sums += 1e-15 / (1 + (white**2).sum(axis=-1))
     # The part of each kernel within the points' range, which ends at any hard edge.
     scaled = centred / (width * 2**0.5 * centred.std(axis=1, keepdims=True))
     inside = jax.lax.erf(scaled.max(axis=1, keepdims=True) - scaled)

@@ -35,7 +35,7 @@ class Interval(eqx.Module):
         return f"{self.mean:.{digits}f} {above:+.{digits}f} {below:+.{digits}f}"
 
 
-def credible_intervals(samples: Any, level: float | np.floating = 0.68) -> list[Interval]:
+def credible_intervals(samples: Any, level: float | int | np.floating = 0.68) -> list[Interval]:
     """The marginal limits of each parameter, by the rules of GetDist.
 
     The limits are the ends of the highest-density region. If that reaches a hard edge, there
@@ -105,7 +105,7 @@ def marginal_density(points: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     cells = 512 if dimensions == 1 else 128
     sizes = np.ptp(ends, axis=1) / cells
     widths = np.maximum(0.9 * sigma * thinness * count ** (-1 / (8 + dimensions)) / sizes, 1)
-    counts, grids = np.histogramdd(points, cells, ends)
+    counts, grids = np.histogramdd(points, cells, ends.tolist())
     centres, nodes = np.arange(cells) + 0.5, np.arange(cells + 1.0)
     ratios = counts / np.maximum(_smooth(counts, widths, centres), 1e-300)
     density = _smooth(counts, widths, nodes) * _smooth(ratios, widths, nodes)

@@ -139,6 +139,14 @@ def test_quadrature_follows_a_curved_degeneracy():
     assert np.quantile(abs(errors), 0.9) < 0.01
 
 
+def test_a_collapsed_sampler_covers_nothing():
+    class Stuck(Gaussian):
+        def sample_with_log_prob(self, key, x, n):
+            return np.repeat(x[:, None], n, axis=1), np.zeros((len(x), n))
+
+    assert calibrate(KEY, Stuck(1), THETA[:25], X[:25], marginal=[0]).marginal.coverage(0.95) == 0
+
+
 def test_repeated_samples_do_not_lower_the_truth_s_rank():
     points = np.float32(np.random.default_rng(0).normal(size=(600, 51, 2)))
     densities = kernel_densities(points[:, 0], np.repeat(points[:, 1:], 3, axis=1))

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 
 from benchmarks.reference import validation as toy
+from jaxlens.inference import Prior, fit_nle
 from jaxlens.validation import ensemble_shifts, systematic_shifts, validate
 
 KEY = jax.random.key(0)
@@ -61,6 +63,28 @@ def test_what_is_not_tested_says_so():
     assert skipped == {"ensemble", "systematics", "observation"}
     assert "not an ensemble" in str(result)
     assert result.to_dict()["observation"] is None
+
+
+def test_a_single_parameter():
+    class Shrunk:
+        prior = Prior.from_numpyro(dist.Normal())
+
+        def sample(self, key, x, n):
+            rng = np.random.default_rng(jax.random.key_data(key).tolist())
+            return rng.normal(x[..., None] / 2, 0.5**0.5, (*x.shape[:-1], n, 1))
+
+        def log_prob(self, theta, x):
+            return -((theta - x / 2) ** 2)[..., 0] - np.log(np.pi) / 2
+
+        def sample_with_log_prob(self, key, x, n):
+            samples = self.sample(key, x, n)
+            return samples, self.log_prob(samples, x[:, None])
+
+    theta, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    result = validate(KEY, Shrunk(), theta, theta + noise, names=["a"], observed=1, n_samples=100)
+    assert result.passed
+    limits = result.unblind().to_dict()["observation"]["intervals"]["a"]
+    assert (limits["lower"], limits["upper"]) == pytest.approx((-0.203, 1.203), abs=0.04)
 
 
 class Ignorant:
@@ -178,6 +202,16 @@ def test_bad_input_is_named(options, message):
 def test_only_an_ensemble_has_members():
     with pytest.raises(ValueError, match="ensemble"):
         ensemble_shifts(KEY, toy.EdgedGaussian(), OBSERVED)
+
+
+@pytest.mark.slow
+def test_a_learned_likelihood_passes_and_scores_as_the_exact_posterior():
+    theta, x, _ = toy.simulate(np.random.default_rng(1), 4000)
+    result = report(fit_nle(KEY, theta, x, toy.PRIOR), observed=OBSERVED)
+    assert result.passed
+    assert len(result.ensemble) == 4
+    exact = toy.EdgedGaussian().log_prob(THETA[:, :2], X, [0, 1]).mean()
+    assert result.calibration.marginal.log_posterior == pytest.approx(exact, abs=0.03)
 
 
 def test_the_example(tmp_path):

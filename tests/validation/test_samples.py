@@ -131,7 +131,7 @@ def test_export_to_arviz():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: credible_intervals(SAMPLES, 68.0), "level"),
+        (lambda: credible_intervals(SAMPLES, 68), "level"),
         (lambda: credible_intervals(SAMPLES.T), "samples must be"),
         (lambda: credible_intervals(SAMPLES[:50]), "at least 100"),
         (lambda: credible_intervals(SAMPLES * [1, 0, 1]), "never varies"),
