@@ -1,7 +1,6 @@
 """The part of a posterior that has a closed form: linear summaries and a linear-Gaussian fit."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array

@@ -78,19 +78,24 @@ class Pyramid(nnx.Module):
         """
         seen = jnp.any(faces != 0, axis=2, keepdims=True)
         scaled = (faces - self.centre[...][None, None]) / self.scale[...][None, None]
-        maps = jnp.einsum("mc,bfcyx->fmyxb", self.mixing[...], scaled, precision="highest")
-        seen = jnp.moveaxis(seen, 0, -1).astype(maps.dtype)
-        maps, area = maps * seen, seen.sum(axis=(2, 3))
+        # A product for each image, and then a plain transpose, is the fastest order on a CPU.
+        mixing = jnp.broadcast_to(self.mixing[...], faces.shape[:2] + self.mixing.shape)
+        maps = jnp.matmul(mixing, jax.lax.collapse(scaled, 3), precision="highest")
+        maps, seen = (
+            jax.lax.collapse(x, 1).T.reshape(faces.shape[1], -1, *faces.shape[3:], len(faces))
+            for x in (maps * jax.lax.collapse(seen, 3), seen.astype(maps.dtype))
+        )
+        area = seen.sum(axis=(2, 3))
         windows, sums = [], []
         for level, gain in enumerate(self.gain[...]):
             modes = maps * gain[None, :, None, None, None]
             # With the square of the leading mode, the products include third moments.
-            factors = [*jnp.unstack(modes, axis=1), modes[:, 0] ** 2]
-            pairs = zip(*np.triu_indices(len(factors)), strict=True)
-            sums += [4**level * (factors[i] * factors[j]).sum(axis=(1, 2)) for i, j in pairs]
+            factors = jnp.concatenate([modes, modes[:, :1] ** 2], axis=1)
+            for i in range(len(gain) + 1):
+                sums.append(4**level * (factors[:, i, None] * factors[:, i:]).sum(axis=(2, 3)))
             maps, seen = _halve(maps), _halve(seen)
             windows.append(jnp.concatenate([_windows(modes, self.kernel), seen], axis=1))
-        return windows, jnp.stack(sums, axis=1), area
+        return windows, jnp.concatenate(sums, axis=1), area
 
 
 class Trunk(nnx.Module):
@@ -125,13 +130,15 @@ class Trunk(nnx.Module):
     def __call__(self, windows: list[Array], sums: Array, area: Array) -> Float[Array, "batch _"]:
         """The moments of one face: the pyramid's own, then those of each layer."""
         window, carry, pooled = self.window(), self.carry(), [sums]
-        squared = (np.arange(window.shape[1]) % 2 == 0)[:, None, None, None]
+        squared = (np.arange(window.shape[1]) % 2 == 0)[:, None]
         units = None
         for level, inputs in enumerate(windows):
-            linear = jnp.tensordot(window[level], inputs, 1, precision="highest")
+            linear = jnp.matmul(window[level], jax.lax.collapse(inputs, 1), precision="highest")
             if units is not None:
-                linear += jnp.tensordot(carry[level - 1], jnp.log1p(units), 1, precision="highest")
-            units = _halve(jnp.where(squared, linear**2, jax.nn.relu(linear)))
+                before = jnp.log1p(jax.lax.collapse(units, 1))
+                linear += jnp.matmul(carry[level - 1], before, precision="highest")
+            units = jnp.where(squared, linear**2, jax.nn.relu(linear))
+            units = _halve(units.reshape(-1, *inputs.shape[1:]))
             pooled.append(4 ** (level + 2) * units.sum(axis=(1, 2)))
         return jnp.arcsinh(jnp.concatenate(pooled) / area).T
 

@@ -63,8 +63,8 @@ def fit_mlp_compressor(
         key: Decides the split, the initial weights, the order of the rows and the noise.
         theta: The parameters to be summarised, `(row, parameter)`.
         x: Their data, `(row, feature)`, in any units.
-        groups: The simulation behind each row. None is used both for training and for
-            validation. By default, rows with equal `theta` are one simulation.
+        groups: The simulation behind each row. No simulation is used both for training
+            and for validation. By default, rows with equal `theta` are one simulation.
         members: How many networks are averaged for each parameter.
         shared_trunk: Whether one network predicts all parameters, which is cheaper.
         width: Units in each hidden layer.
@@ -80,14 +80,6 @@ def fit_mlp_compressor(
         noise: The standard deviation of zero-mean noise that is added at each training
             step, relative to that of the feature.
         **training: Options of `train`. The rate falls along a cosine by default.
-
-    Example:
-        >>> rng = np.random.default_rng(0)
-        >>> theta = rng.uniform(size=(400, 2))
-        >>> x = np.exp(theta @ rng.normal(size=(2, 6))) + 0.01 * rng.normal(size=(400, 6))
-        >>> compressor = fit_mlp_compressor(jax.random.key(0), theta[:300], x[:300])  # doctest: +SKIP
-        >>> compressor.summarise(x[300:]).shape  # doctest: +SKIP
-        (100, 2)
     """
     x = as_rows("x", x)
     require(len(x.shape) == 2 and 0 not in x.shape, f"x must be (row, feature), not {x.shape}")
@@ -145,7 +137,8 @@ def fit_cnn_compressor(
     sky fractions as weights. The paper gives no layers. Here convolutions of stride 2, with
     rectified and squared units, are pooled over the unmasked area at every octave, beside
     the maps' own second to fourth moments. Ridge regression on these gives the starting
-    point, and then all weights are trained. The faces of one member stop together.
+    point, and then all weights are trained. The faces of one member stop together. A quick
+    fit is `members=2, shared_trunk=True, modes=3, max_epochs=3`.
 
     Args:
         key: Decides the split, the initial weights, the order of the rows and the noise.
@@ -169,7 +162,7 @@ def fit_cnn_compressor(
         augment: Likewise. It must leave masked pixels at zero.
         noise: Likewise, relative to the channel's standard deviation.
         **training: Options of `train`. By default the rate falls along a cosine, and the
-            batch of 32 shrinks for large faces, to keep a step within a few GB.
+            batch of 16 shrinks for large faces, to keep a step within a few GB.
     """
     faces = as_rows("faces", faces)
     if len(faces.shape) != 5 or 0 in faces.shape:
@@ -200,8 +193,8 @@ def fit_cnn_compressor(
 
     units = networks.targets.shape[0] * count * filters * ny * nx // 4
     options = {
-        "batch_size": int(np.clip(_MOST_UNITS_IN_A_STEP // max(units, 1), 1, 32)),
-        "max_epochs": 30,
+        "batch_size": int(np.clip(_MOST_UNITS_IN_A_STEP // max(units, 1), 1, 16)),
+        "max_epochs": 20,
         "learning_rate": 5e-3,
         "patience": 6,
     } | training

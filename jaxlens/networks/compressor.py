@@ -10,13 +10,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxlens import storage
 from jaxlens._arrays import as_floating, is_traced, require
 from jaxlens.networks.cnn import FaceNetworks, Pyramid
-from jaxlens.networks.data import Standardiser, map_batches, native
+from jaxlens.networks.data import Standardiser, map_batches
 from jaxlens.networks.ensembles import initialise_ensemble, map_members
 from jaxlens.networks.mlp import LinearStem, VectorNetwork
 from jaxlens.networks.training import History
@@ -27,14 +26,15 @@ _ARCHITECTURES: dict[str, Any] = {
     "cnn": (Pyramid, FaceNetworks),
 }
 _MOST_ROWS = 1024
-_MOST_PIXELS = 2**19
+_MOST_PIXELS = 2**18
 
 
 class Compressor(eqx.Module):
     """The result of `fit_mlp_compressor` or `fit_cnn_compressor`.
 
     A summary is an estimate of a parameter's posterior mean under the training design, in
-    that parameter's units. It is data for a density estimator, and not itself a result.
+    that parameter's units; an average over faces lies closer to the design's mean than that.
+    It is data for a density estimator, and not itself a result.
 
     Attributes:
         stem: The fixed first stage, which all networks share.
@@ -182,10 +182,12 @@ def require_usable(name: str, results: np.ndarray) -> None:
 
 def fingerprint(x: Any, half_precision: bool) -> np.ndarray:
     """Eight bytes for each row, which do not depend on how it is stored."""
-    dtype = "<f2" if half_precision else "<f4"
-    rows = (np.ascontiguousarray(native(x[index]), dtype) for index in range(x.shape[0]))
-    digests = b"".join(hashlib.sha256(row.data).digest()[:8] for row in rows)
-    return np.frombuffer(digests, np.uint8).reshape(-1, 8)
+
+    def digests(batch: Any, _: int) -> np.ndarray:
+        rows = np.ascontiguousarray(batch, "<f2" if half_precision else "<f4")
+        return np.array([list(hashlib.sha256(row.data).digest()[:8]) for row in rows], np.uint8)
+
+    return map_batches(digests, x, rows_at_once(x))
 
 
 @jax.jit

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaxlens.networks import Standardiser, split_rows
+from jaxlens.networks.data import map_batches, select_rows
 
 NORMAL = np.random.default_rng(0).normal(size=1000)
 
@@ -44,3 +45,17 @@ def test_bad_rows_raise():
         Standardiser.fit([[1.0], [np.nan]])
     with pytest.raises(ValueError, match=r"axes \(2,\)"):
         Standardiser.fit(np.eye(2))(np.ones((3, 1)))
+
+
+def test_large_arrays_are_read_in_pieces(tmp_path):
+    array = np.memmap(tmp_path / "rows", ">f4", "w+", shape=(10, 2))
+    array[:] = np.arange(20).reshape(10, 2)
+    lazy, copied = select_rows((array, np.arange(10)), np.array([1, 4, 7]))
+    assert lazy.shape == (3, 2)
+    assert not isinstance(lazy, np.ndarray)
+    np.testing.assert_array_equal(lazy[np.array([0, 2])], [[2, 3], [14, 15]])
+    np.testing.assert_array_equal(copied, [1, 4, 7])
+    calls = []
+    doubled = map_batches(lambda x, start: calls.append((len(x), start)) or 2 * x, array, 4)
+    np.testing.assert_array_equal(doubled, 2 * array)
+    assert calls == [(4, 0), (4, 4), (4, 8)]
