@@ -1,6 +1,6 @@
 """Differentiable weak lensing, from lightcone shells to a validated posterior.
 
-Every public name of the packages from `cosmology` to `inference` is also here.
+Every public name of the packages from `cosmology` to `validation` is also here.
 """
 
 from jaxlens import (
@@ -15,6 +15,7 @@ from jaxlens import (
     storage,
     summaries,
     survey,
+    validation,
 )
 from jaxlens.cosmology import *
 from jaxlens.geometry import *
@@ -24,6 +25,7 @@ from jaxlens.networks import *
 from jaxlens.simulate import *
 from jaxlens.summaries import *
 from jaxlens.survey import *
+from jaxlens.validation import *
 
 __all__ = ["io", "plot", "storage"]
 __all__ += cosmology.__all__
@@ -34,3 +36,4 @@ __all__ += survey.__all__
 __all__ += summaries.__all__
 __all__ += networks.__all__
 __all__ += inference.__all__
+__all__ += validation.__all__

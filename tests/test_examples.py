@@ -15,6 +15,14 @@ def test_quickstart():
     np.testing.assert_allclose(names["slope"][1], (names["xi"][2] - names["xi"][0]) / 0.02, 0.01)
 
 
+@pytest.mark.recipe
+def test_des_analysis():
+    report = runpy.run_path(str(EXAMPLES / "des_analysis.py"))["main"](128)
+    assert report.checks["information"].value > 0.5
+    assert report.checks["TARP"].passed
+
+
+@pytest.mark.recipe
 @pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
 def test_csst_analysis():
     scores = runpy.run_path(str(EXAMPLES / "csst_analysis.py"))["main"](256)

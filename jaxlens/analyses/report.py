@@ -5,23 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from jaxlens.inference import Calibration, figure_of_merit
+from jaxlens.inference import figure_of_merit
+from jaxlens.validation.report import aligned
+from jaxlens.validation.suite import COVERAGE_TOLERANCE
 
-#: A summary is recommended only if both of its coverages are this close to nominal.
-COVERAGE_TOLERANCE = 0.05
+#: The titles of the cells of `scores`.
+SCORES = ("FoM", "log posterior", "68% covers", "95% covers")
 
 
 def describe_posterior(samples: Any, credibility: Any = None) -> dict[str, Any]:
-    """The moments of one posterior, and the level of the smallest region that holds the truth."""
+    """The moments of one posterior, and the level of the smallest region that holds the truth.
+
+    The figure of merit is that of the first two parameters.
+    """
     return {
         "mean": np.asarray(samples, float).mean(axis=0).tolist(),
         "covariance": np.cov(samples, rowvar=False).tolist(),
-        "fom": float(figure_of_merit(samples)),
+        "fom": float(figure_of_merit(samples[:, :2])),
     } | ({} if credibility is None else {"credibility": float(credibility)})
 
 
-def describe_calibration(held_out: Calibration) -> dict[str, Any]:
-    """How a summary does on held-out mocks."""
+def describe_calibration(held_out: Any) -> dict[str, Any]:
+    """How a summary does on held-out mocks, from a `Calibration` or its `marginal`."""
     coverage = [float(held_out.coverage(level)) for level in (0.68, 0.95)]
     return {
         "log_posterior": held_out.log_posterior,
@@ -39,58 +44,53 @@ def recommend(summaries: Mapping[str, dict[str, Any]]) -> str:
     return max(summaries, key=lambda s: (summaries[s]["calibrated"], summaries[s]["log_posterior"]))
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
 def _estimates(entry: Mapping[str, Any]) -> list[str]:
     errors = np.sqrt(np.diag(entry["covariance"]))
     return [f"{mean:.3f} +- {error:.3f}" for mean, error in zip(entry["mean"], errors, strict=True)]
 
 
+def scores(entry: Mapping[str, Any]) -> list[str]:
+    """A summary's figure of merit, beside the held-out numbers that say whether to trust it."""
+    return [
+        f"{entry['fom']:.0f}" + ("" if entry["calibrated"] else " (failed)"),
+        f"{entry['log_posterior']:.2f} +- {entry['log_posterior_error']:.2f}",
+        f"{entry['coverage_68']:.1%}",
+        f"{entry['coverage_95']:.1%}",
+    ]
+
+
 def table(results: Mapping[str, Any]) -> str:
-    """The contents of `results.json` as text."""
-    names, summaries = results["parameters"], results["summaries"]
-    rows = [["summary", *names, "FoM", "log posterior", "68% covers", "95% covers"]]
-    for name, entry in summaries.items():
+    """The contents of the CSST-like analysis's `results.json` as text."""
+    rows = [["summary", *results["parameters"], *SCORES]]
+    for name, entry in results["summaries"].items():
         rows.append(
-            [
-                name + " *" * (name == results["default"]),
-                *_estimates(entry),
-                f"{entry['fom']:.0f}" + ("" if entry["calibrated"] else " (failed)"),
-                f"{entry['log_posterior']:.2f} +- {entry['log_posterior_error']:.2f}",
-                f"{entry['coverage_68']:.1%}",
-                f"{entry['coverage_95']:.1%}",
-            ]
+            [name + " *" * (name == results["default"]), *_estimates(entry), *scores(entry)]
         )
     prior = results["prior"]
     rows.append(["prior", *_estimates(prior), f"{prior['fom']:.0f}", f"{prior['log_prior']:.2f}"])
     rows.append(["truth", *(f"{value:.3f}" for value in results["truth"])])
-    lines = _aligned([row + [""] * (len(rows[0]) - len(row)) for row in rows])
+    lines = aligned([row + [""] * (len(rows[0]) - len(row)) for row in rows])
     lines.append(
         f"\n* recommended. The last three columns are over {results['held_out']} held-out mocks."
     )
     if "observed_group" in results:
-        lines.append(
-            f"\nThe table above is for sky group {results['observed_group']}. Below, 'truth at' is "
-            "the smallest credible region that holds the truth.\n"
-        )
-        lines += _groups(results)
+        lines.append(f"\nThe table above is for sky group {results['observed_group']}.")
+        lines += regions(results, "groups")
     return "\n".join(lines)
 
 
-def _groups(results: Mapping[str, Any]) -> list[str]:
-    summaries, columns = results["summaries"], [*results["parameters"], "truth at"]
-    rows = [["group", *(f"{name}: {c}" for name in summaries for c in columns)]]
-    for index, entries in enumerate(zip(*(s["groups"] for s in summaries.values()), strict=True)):
-        cells = ([*_estimates(entry), f"{entry['credibility']:.1%}"] for entry in entries)
+def regions(results: Mapping[str, Any], kind: str) -> list[str]:
+    """Omega_m and S8 in each part of the observed sky, which each summary lists under `kind`."""
+    summaries, columns = results["summaries"], [*results["parameters"][:2], "truth at"]
+    rows = [[kind, *(f"{name}: {c}" for name in summaries for c in columns)]]
+    for index, entries in enumerate(zip(*(s[kind] for s in summaries.values()), strict=True)):
+        cells = ([*_estimates(e)[:2], f"{e['credibility']:.1%}"] for e in entries)
         rows.append([str(index), *(cell for part in cells for cell in part)])
-    lines = _aligned(rows)
+    lines = ["'truth at' is the smallest credible region that holds the truth.\n", *aligned(rows)]
     for name, summary in summaries.items():
-        levels = np.array([entry["credibility"] for entry in summary["groups"]])
+        levels = np.array([entry["credibility"] for entry in summary[kind]])
         lines.append(
             f"{name}: the truth lies in the 68% region for {np.sum(levels <= 0.68)} of "
-            f"{len(levels)} groups, and in the 95% region for {np.sum(levels <= 0.95)}."
+            f"{len(levels)} {kind}, and in the 95% region for {np.sum(levels <= 0.95)}."
         )
     return lines

@@ -3,6 +3,7 @@
 from jaxlens.geometry.base import Geometry
 from jaxlens.geometry.blocks import sky_block_centres
 from jaxlens.geometry.cutting import PatchCutter, cut_patches
+from jaxlens.geometry.faces import FacePlan, from_faces, from_ring, to_faces, to_ring
 from jaxlens.geometry.harmonic import alm_to_map, filter_maps, map_to_alm
 from jaxlens.geometry.patch import Patch
 from jaxlens.geometry.projection import sky_to_pixel
@@ -17,6 +18,7 @@ from jaxlens.geometry.windows import (
 )
 
 __all__ = [
+    "FacePlan",
     "Geometry",
     "Patch",
     "PatchCutter",
@@ -26,6 +28,8 @@ __all__ = [
     "apply_symmetry",
     "cut_patches",
     "filter_maps",
+    "from_faces",
+    "from_ring",
     "healpix_window",
     "map_to_alm",
     "pixel_window",
@@ -34,4 +38,6 @@ __all__ = [
     "sky_block_centres",
     "sky_to_pixel",
     "smooth",
+    "to_faces",
+    "to_ring",
 ]

@@ -13,6 +13,12 @@ from jaxlens._arrays import Values, as_floating
 ARCMIN = math.pi / 10800
 
 
+def check_spin(spin: Any) -> None:
+    """Refuse any spin but those of scalars and of shear."""
+    if spin not in (0, 2):
+        raise ValueError(f"spin must be 0 or 2, not {spin}")
+
+
 def require_spin(maps: Any, spin: Any) -> None:
     """Refuse to guess whether complex maps are shear or kappa_E + i kappa_B."""
     if maps.dtype.kind == "c" and spin != 2:

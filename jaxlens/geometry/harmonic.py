@@ -8,13 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Complex, Inexact
 
 from jaxlens._arrays import Values, as_floating, complex_dtype, real_dtype, require_good_pixels
-from jaxlens.geometry.base import Geometry, require_spin
+from jaxlens.geometry.base import Geometry, check_spin, require_spin
 from jaxlens.geometry.patch import Patch
-
-
-def _check_spin(spin: Any) -> None:
-    if spin not in (0, 2):
-        raise ValueError(f"spin must be 0 or 2, not {spin}")
 
 
 def alm_to_map(alm: Values, sky: Geometry, spin: Any = 0) -> Inexact[Array, "..."]:
@@ -29,7 +24,7 @@ def alm_to_map(alm: Values, sky: Geometry, spin: Any = 0) -> Inexact[Array, "...
     Returns:
         Real maps, or for spin 2 complex ones: healpy's Q + iU.
     """
-    _check_spin(spin)
+    check_spin(spin)
     alm = as_floating("alm", alm)
     expected = ((2,) if spin else ()) + jax.eval_shape(lambda g: g.ell, sky).shape
     if alm.shape[-len(expected) :] != expected:
@@ -62,7 +57,7 @@ def map_to_alm(
     Returns:
         `(..., nalm)`, or `(..., 2, nalm)` holding E and B.
     """
-    _check_spin(spin)
+    check_spin(spin)
     maps = sky.as_maps("maps", maps, spin=int(spin))
     require_good_pixels("maps", maps)
     return _analyse(maps, sky, int(spin), iterations)

@@ -18,6 +18,7 @@ from jaxlens._arrays import (
     require_good_pixels,
     zero_outside,
 )
+from jaxlens.geometry._weights import as_weights, fits
 from jaxlens.geometry.base import ARCMIN, Geometry, require_spin
 from jaxlens.geometry.harmonic import filter_maps
 from jaxlens.geometry.patch import Patch
@@ -61,17 +62,15 @@ def smooth(
     if mask is None:
         require_good_pixels("maps", maps)
         return _convolve(maps, geometry, sigma, valid, iterations, bounded=False)
-    mask = on_host(geometry.as_maps("mask", mask, spin=0))
+    mask = as_weights("mask", mask, geometry)
     if mask.shape == geometry.pixel_shape:
         mask = mask.reshape((1,) * (maps.ndim - mask.ndim) + mask.shape)
-    if mask.ndim != maps.ndim or any(
-        m not in (1, n) for m, n in zip(mask.shape, maps.shape, strict=True)
-    ):
+    if mask.ndim != maps.ndim or not fits(mask.shape, maps.shape):
         raise ValueError(
             f"mask has shape {mask.shape}, but must be one map or have every axis of "
             f"maps, {maps.shape}: use length 1 for those that share a mask"
         )
-    valid &= require((mask >= 0) & (mask < math.inf), "mask must be finite and not negative")
+    valid &= require(on_host(mask) >= 0, "mask must not be NaN")
     maps = zero_outside("maps", maps, mask)
     result, steady = _weighted_mean(maps, geometry, sigma, mask, valid, iterations)
     require(

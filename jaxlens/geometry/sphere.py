@@ -1,7 +1,6 @@
 """The full sky in HEALPix pixels."""
 
 import math
-import operator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -88,7 +87,7 @@ class Sphere(Geometry):
     @property
     def nbytes(self) -> int:
         """The memory that the plan holds."""
-        return sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(self)}.values())
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
     @property
     def pixel_shape(self) -> tuple[int, ...]:
@@ -213,7 +212,7 @@ class Sphere(Geometry):
 def _whole_number(name: str, value: Any, low: int, high: int) -> int:
     if not isinstance(value, int | np.integer) or not low <= value <= high:
         raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
-    return operator.index(value)
+    return int(value)
 
 
 def _build_zones(

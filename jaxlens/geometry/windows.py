@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact
 
 from jaxlens._arrays import Values, as_floating, nan_unless, on_host, require
-from jaxlens.geometry.base import Geometry
+from jaxlens.geometry.base import Geometry, check_spin
 from jaxlens.geometry.harmonic import filter_maps
 from jaxlens.geometry.patch import Patch
 from jaxlens.geometry.rings import colatitude
@@ -44,7 +44,7 @@ def healpix_window(nside: Any, ell: Values, spin: Any = 0) -> Float[Array, "..."
         1 <= nside < np.inf and nside == int(nside),
         f"nside must be a positive integer, not {nside}",
     )
-    _require_spin(spin)
+    check_spin(spin)
     ell = as_floating("ell", ell)
     require(ell.dtype.kind == "f", "ell must be real")
     require(on_host(ell) >= 0, "ell must not be negative or NaN")
@@ -57,7 +57,7 @@ def pixel_window(geometry: Geometry, spin: Any = 0) -> Float[Array, " modes"]:
     On a `Sphere` it is `healpix_window`. On a `Patch` with pixels of side a it is
     sinc(ell_x a / 2) sinc(ell_y a / 2), for either spin.
     """
-    _require_spin(spin)
+    check_spin(spin)
     if isinstance(geometry, Patch):
         ny, nx = geometry.shape
         y, x = np.sinc(np.fft.fftfreq(ny)), np.sinc(np.fft.rfftfreq(nx))
@@ -91,10 +91,6 @@ def remove_pixel_window(
 
 def _window_of(maps: Values, geometry: Geometry) -> Array:
     return pixel_window(geometry, 2 if geometry.as_maps("maps", maps).dtype.kind == "c" else 0)
-
-
-def _require_spin(spin: Any) -> None:
-    require(spin in (0, 2), f"spin must be 0 or 2, not {spin}")
 
 
 @jax.jit

@@ -41,8 +41,7 @@ def mock_shear(
 
     Lensing is in the Born approximation, and gamma_IA is that of `alignment_amplitude`.
     N is kept above 0.05, which linear bias breaks only in the deepest voids. In the
-    terms with delta or gamma_IA, a node of n(z) stands for the redshifts that are
-    nearer to it than to its neighbours.
+    terms with delta or gamma_IA, the galaxies of each node of n(z) are spread over its cell.
 
     It is `trace_sky` and then `observe_sky`, with the two halves of the key. Call those
     to redraw the noise, `A_IA`, `m` and `source_bias` without tracing the sky again.

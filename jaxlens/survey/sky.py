@@ -28,12 +28,13 @@ from jaxlens.cosmology.parameters import as_real, common_precision
 from jaxlens.geometry.harmonic import scale_modes
 from jaxlens.lensing.born import lensing_weights, shell_kernels
 from jaxlens.survey.mock_plan import MockPlan
-from jaxlens.survey.photoz import cell_edges
 
 #: The most shells in memory, and in one transform, at a time.
 _SHELLS_AT_ONCE = 8
 #: Source planes in each shell, for the terms that involve the sources' own overdensity.
 _PLANES = 16
+#: The width in redshift that is given to a cell of n(z) that has none.
+_THINNEST = 1e-6
 
 
 class TracedSky(eqx.Module):
@@ -163,8 +164,9 @@ def _weigh(
     z = (bounds[:, 1:] + bounds[:, :-1]) / 2
 
     def galaxies(weights: Array, shift: Array) -> Array:
-        below = jnp.interp(bounds - shift, cell_edges(nz.z), jnp.append(0, weights.cumsum()))
-        return jnp.diff(below)
+        low, high = nz.cells[:, None, None] + shift
+        below = jnp.clip((bounds[..., None] - low) / jnp.maximum(high - low, _THINNEST), 0, 1)
+        return jnp.matmul(jnp.diff(below, axis=1), weights, precision="highest")
 
     mass = jax.vmap(galaxies)(nz.weights, jnp.broadcast_to(dz, len(nz.weights)))
     total, lever, chi_far, own, chi = shell_kernels(cosmo, z_edges, z.ravel())

@@ -56,6 +56,7 @@ def test_an_overconfident_summary_is_not_recommended():
     assert report.recommend(summaries) == "honest"
 
 
+@pytest.mark.recipe
 @pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
 def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(SIZES, "quick", TINY)

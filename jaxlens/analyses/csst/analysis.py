@@ -1,8 +1,5 @@
 """From mocks to calibrated posteriors, for xi+- and for the Transformer's features."""
 
-import dataclasses
-import json
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ from jaxlens.analyses.csst import figures
 from jaxlens.analyses.csst.mocks import FIDUCIAL, PRIOR, Mocks, Observation
 from jaxlens.analyses.csst.sets import draw_parameters, simulate, train_transformer
 from jaxlens.analyses.csst.sizes import SIZES, Size
+from jaxlens.analyses.runs import empty_folder, save_results
 from jaxlens.analyses.s8 import InS8, to_s8
 from jaxlens.inference import calibrate, fit_npe
 from jaxlens.io import Shells
@@ -52,10 +50,7 @@ def run_csst(
     """
     import numpyro.distributions as dist
 
-    out = Path(out)
-    out.mkdir(parents=True, exist_ok=True)
-    if any(out.iterdir()):
-        raise FileExistsError(f"{out} is not empty: choose another folder, or clear it")
+    out = empty_folder(out)
     keys = jax.random.split(key, 8)
     mocks = Mocks(size, shells)
     gamma, truth = _sky(keys[0], mocks, shells)
@@ -108,9 +103,6 @@ def run_csst(
         "prior": report.describe_posterior(to_s8(parameters[:, :2]))
         | {"log_prior": held_out["xi"].log_prior},
         "held_out": size.test,
-        "size": dataclasses.asdict(size),
-        "key": jax.random.key_data(key).tolist(),
-        "version": version("jaxlens-wl"),
     }
     if shells is not None:
         depth = float(mocks.z_edges[-1])
@@ -118,8 +110,7 @@ def run_csst(
     plot.losses(histories).savefig(out / "loss.png")
     plot.corner(samples, NAMES, truth).savefig(out / "corner.png")
     figures.save_validation(out, NAMES, test_theta, test["head"], held_out)
-    (out / "results.json").write_text(json.dumps(results, indent=2, allow_nan=False) + "\n")
-    return results
+    return save_results(out, results, key, size)
 
 
 def _sky(key: Array, mocks: Mocks, shells: Shells | None) -> tuple[Array, Array]:

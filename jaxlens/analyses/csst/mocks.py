@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens.analyses.csst.sizes import Size
+from jaxlens.analyses.runs import shell_edges
 from jaxlens.cosmology import Cosmology
 from jaxlens.geometry import (
     Patch,
@@ -87,9 +88,7 @@ class Mocks(eqx.Module):
         self.crop = Patch((pixels, pixels), _CROP_ARCMIN / pixels)
         self.field = Patch((min(size.field_pixels, 8 * pixels),) * 2, self.crop.pixel_arcmin)
         self.survey = csst_survey(subsets=size.subsets, z_max=None if like is None else depth)
-        # Thinner shells nearby keep the spectra of the lowest bin close to Limber's.
-        steps = np.expm1(np.linspace(0, 1, size.shells + 1) ** 1.3 * np.log1p(depth))
-        self.z_edges = jax.device_put(np.append(steps[:-1], depth))
+        self.z_edges = jax.device_put(shell_edges(size.shells, depth))
         self.window = None
         if like is not None and self.band_limit is not None:
             ell = self.field.spectrum_ell

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from tqdm.auto import tqdm
 
 from jaxlens.analyses.csst.mocks import PRIOR, Mocks, Observation
 from jaxlens.analyses.csst.sizes import Size
+from jaxlens.analyses.runs import stack_batches
 from jaxlens.analyses.s8 import to_s8
 from jaxlens.geometry import random_symmetry
 from jaxlens.networks import History, ShearTransformer, initialise, train, transformer_loss
@@ -49,17 +49,9 @@ def simulate(
 
     A row's mock does not depend on the batch size. `label` names the progress bar.
     """
-    count, stacked = len(parameters), None
-    with tqdm(total=count, desc=label, unit="mock", disable=label is None) as bar:
-        for start in range(0, count, batch):
-            rows = np.minimum(np.arange(start, start + batch), count - 1)
-            kept = jax.device_get(keep(_draw(key, mocks, rows, parameters[rows])))
-            if stacked is None:
-                stacked = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), kept)
-            for whole, part in zip(jax.tree.leaves(stacked), jax.tree.leaves(kept), strict=True):
-                whole[rows] = part
-            bar.update(min(batch, count - start))
-    return stacked
+    return stack_batches(
+        lambda rows: keep(_draw(key, mocks, rows, parameters[rows])), len(parameters), batch, label
+    )
 
 
 def _loss(network: ShearTransformer, batch: dict, key: Array, mocks: Mocks) -> Array:

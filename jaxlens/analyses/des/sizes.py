@@ -1,0 +1,93 @@
+"""How large the analysis is."""
+
+import dataclasses
+from typing import Any
+
+from jaxlens.summaries import DES_RADII_ARCMIN
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """The sizes of the mocks, of their sets and of the networks.
+
+    Every sky has its own cosmology, and gives four mocks for each draw of the noise.
+
+    Attributes:
+        nside: The resolution, a power of two. The band limit is twice this.
+        shells: Lognormal shells along the line of sight.
+        bands: Bands of each spectrum.
+        radii_arcmin: The top-hats of the peak counts.
+        peak_bins: Bins in each histogram of peaks.
+        compressor_skies: Skies that train the compressors.
+        compressor_draws: Draws of noise, alignments and shear bias on each of them.
+        likelihood_skies: Further skies, which train the likelihoods.
+        likelihood_draws: Draws on each of them.
+        test_skies: Further skies, which nothing is trained on.
+        fiducial_skies: Skies of one cosmology, for the tests of systematic errors.
+        mlp: Options of `fit_mlp_compressor`.
+        cnn: Options of `fit_cnn_compressor`.
+        nle: Options of `fit_nle`.
+        threads: Skies in the making at a time.
+    """
+
+    nside: int
+    shells: int
+    bands: int
+    radii_arcmin: tuple[float, ...]
+    peak_bins: int
+    compressor_skies: int
+    compressor_draws: int
+    likelihood_skies: int
+    likelihood_draws: int
+    test_skies: int
+    fiducial_skies: int
+    mlp: dict[str, Any]
+    cnn: dict[str, Any]
+    nle: dict[str, Any]
+    threads: int
+
+
+#: "quick" suits two CPU cores. "full" has the paper's shapes, and needs a GPU.
+SIZES = {
+    "quick": Size(
+        nside=64,
+        shells=12,
+        bands=8,
+        radii_arcmin=DES_RADII_ARCMIN[4::3],
+        peak_bins=8,
+        compressor_skies=1024,
+        compressor_draws=1,
+        likelihood_skies=1024,
+        likelihood_draws=1,
+        test_skies=256,
+        fiducial_skies=16,
+        mlp={"members": 4, "shared_trunk": True},
+        cnn={"members": 1, "shared_trunk": True, "max_epochs": 4},
+        nle={},
+        threads=2,
+    ),
+    "full": Size(
+        nside=512,
+        shells=32,
+        bands=28,
+        radii_arcmin=DES_RADII_ARCMIN,
+        peak_bins=14,
+        compressor_skies=791,
+        compressor_draws=3,
+        likelihood_skies=791,
+        likelihood_draws=1,
+        test_skies=256,
+        fiducial_skies=100,
+        mlp={
+            "width": 256,
+            "depth": 10,
+            "all_features": True,
+            "noise": 1e-3,
+            "learning_rate": 1e-4,
+            "max_epochs": 200,
+        },
+        cnn={"noise": 1e-3, "max_epochs": 200},
+        nle={},
+        threads=1,
+    ),
+}

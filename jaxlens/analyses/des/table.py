@@ -1,0 +1,39 @@
+"""The results of the analysis as text: the paper's table 2, and the verdicts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlens.analyses.report import SCORES, regions, scores
+from jaxlens.validation import Interval
+from jaxlens.validation.report import aligned
+
+
+def table(results: Mapping[str, Any]) -> str:
+    """The contents of `results.json` as text."""
+    summaries = results["summaries"]
+    limits = [["summary", *results["parameters"], "A_IA", "FoM (Omega_DE, w0)", "R-hat", "ESS"]]
+    verdicts = [["summary", *SCORES, "validation"]]
+    for name, entry in summaries.items():
+        label = name + " *" * (name == results["default"])
+        intervals = (str(Interval(**x)) for x in (*entry["intervals"], entry["A_IA"]))
+        chains = f"{entry['r_hat']:.3f}", f"{entry['ess']:.0f}"
+        limits.append([label, *intervals, f"{entry['fom_dark_energy']:.0f}", *chains])
+        failed = [test for test, c in entry["validation"]["checks"].items() if c["passed"] is False]
+        verdicts.append(
+            [label, *scores(entry), "FAILS " + ", ".join(failed) if failed else "passes"]
+        )
+    truth = (f"{value:.3f}" for value in (*results["truth"], results["true_A_IA"]))
+    limits.append(["truth", *truth, "", "", ""])
+    prior = results["prior"]
+    verdicts.append(["prior", f"{prior['fom']:.0f}", f"{prior['log_prior']:.2f}", "", "", ""])
+    lines = [
+        "68% limits",
+        *aligned(limits),
+        f"\n(Omega_m, S8). All but the FoM are over {results['held_out']} held-out mocks.",
+        *aligned(verdicts),
+        "\n* recommended. validation.txt has every test.",
+        f"\nThe four footprints have {results['area_deg2']:.0f} deg^2 each, and any two overlap "
+        f"by at most {results['footprint_overlap']:.1%}. The first is the observation.",
+        *regions(results, "footprints"),
+    ]
+    return "\n".join(lines)
