@@ -1,9 +1,9 @@
-"""Distances, growth, halofit, Limber spectra and Born convergence, against NumPy and CCL."""
+"""Distances, growth, halofit, Limber spectra, xi+- and Born convergence, against NumPy and CCL."""
 
 import jax
 import numpy as np
 
-from benchmarks.harness import compare, optional
+from benchmarks.harness import compare, optional, timed
 from benchmarks.reference import cosmology as reference
 from jaxlens.cosmology import (
     Cosmology,
@@ -14,6 +14,7 @@ from jaxlens.cosmology import (
     matter_power,
 )
 from jaxlens.lensing.born import born_convergence
+from jaxlens.summaries.theory import TheoryCorrelationPlan, theory_correlation
 
 
 def relative_error(actual, expected):
@@ -35,6 +36,44 @@ def ccl_cosmology(ccl, cosmo):
     )
 
 
+def correlation_functions(ccl, cosmo, nz):
+    """Time only the step from spectra to xi+-; each method gets the multipoles that it needs."""
+    edges = np.geomspace(2.5, 250, 21)
+    plan, seconds = timed(lambda: TheoryCorrelationPlan(edges))
+    print(f"plan for xi+- from 2.5 arcmin, {plan.ell.size} multipoles: {seconds:.2g} s")
+    spectra = convergence_spectra(cosmo, plan.ell, nz)
+    rivals = {}
+    if ccl:
+        peer, ell = ccl_cosmology(ccl, cosmo), np.geomspace(2, 6e4, 300)
+        e_mode = np.float64(convergence_spectra(cosmo, ell, nz)) * (1 - 2 / (ell * (ell + 1)))
+        t, dt = np.polynomial.legendre.leggauss(3)
+        theta = edges[:-1, None] + np.diff(edges)[:, None] * (t + 1) / 2
+        area = theta * dt / (theta @ dt)[:, None]
+
+        def fftlog():
+            xi = [
+                peer.correlation(ell=ell + 0.5, C_ell=row, theta=theta.ravel() / 60, type=kind)
+                for kind in ("GG+", "GG-")
+                for row in e_mode
+            ]
+            return (np.reshape(xi, (-1, *theta.shape)) * area).sum(-1).ravel()
+
+        rivals["CCL, flat sky"] = fftlog
+    title = "xi+- from spectra, 10 pairs x 20 bins"
+    compare(title, lambda: theory_correlation(spectra, plan).vector, rivals, error=relative_error)
+
+    # A sum over every multipole is affordable only if the spectra end early.
+    ell = np.arange(2.0, 1000)
+    every = np.float64(convergence_spectra(cosmo, ell, nz)) * np.exp(-((ell / 250) ** 2))
+    smoothed = spectra * np.exp(-((plan.ell[None] / 250) ** 2))
+    compare(
+        "the same, smoothed at ell = 250",
+        lambda: theory_correlation(smoothed, plan).vector,
+        {"NumPy": lambda: np.ravel(reference.bin_averaged_correlation(every, edges, 16))},
+        budget_s=3,
+    )
+
+
 def main():
     ccl, cosmo = optional("pyccl"), Cosmology(w0=-0.9)
     z, k, ell = np.geomspace(1e-3, 3.6, 32), np.geomspace(1e-4, 1e4, 800), np.geomspace(50, 3e3, 32)
@@ -49,7 +88,11 @@ def main():
             rivals["CCL"] = lambda: with_ccl(ccl_cosmology(ccl, cosmo))
         compare(title, ours, rivals, error=relative_error, budget_s=5)
 
-    def numpy_limber():
+    def aligned(z):
+        density = [np.interp(z, nodes, w) / nodes[1] for w in nz.weights]
+        return density * reference.alignment_amplitude(cosmo, z, 1, 0)
+
+    def numpy_limber(aligned=None):
         from scipy.interpolate import RectBivariateSpline
 
         grid = np.expm1(np.linspace(0, np.log1p(3.6), 32))
@@ -61,11 +104,12 @@ def main():
             return np.exp(spline(z, np.log(k), grid=False))
 
         return reference.convergence_spectra(
-            cosmo, ell, nodes[1:], nz.weights[:, 1:], power, (0, 3.6)
+            cosmo, ell, nodes[1:], nz.weights[:, 1:], power, (0, 3.6), aligned
         )
 
-    def ccl_limber(peer):
-        bins = [ccl.WeakLensingTracer(peer, dndz=(nodes, np.float64(w))) for w in nz.weights]
+    def ccl_limber(peer, **options):
+        tables = [(nodes, np.float64(w)) for w in nz.weights]
+        bins = [ccl.WeakLensingTracer(peer, dndz=table, **options) for table in tables]
         pairs = zip(*np.triu_indices(len(bins)), strict=True)
         return np.array([ccl.angular_cl(peer, bins[i], bins[j], ell) for i, j in pairs])
 
@@ -93,6 +137,14 @@ def main():
         numpy_limber,
         ccl_limber,
     )
+
+    row(
+        "the same with intrinsic alignments",
+        lambda: convergence_spectra(cosmo, ell, nz, A_IA=1),
+        lambda: numpy_limber(aligned),
+        lambda peer: ccl_limber(peer, ia_bias=(nodes, np.ones_like(nodes))),
+    )
+    correlation_functions(ccl, cosmo, nz)
 
     gradient = jax.jit(jax.grad(lambda cosmo: matter_power(cosmo, k[shown], z[:, None]).sum()))
     compare("gradient of halofit", lambda: gradient(cosmo), {})

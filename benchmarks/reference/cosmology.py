@@ -1,10 +1,11 @@
-"""Background, halofit, Born and Limber in plain NumPy and SciPy, in float64."""
+"""Background, halofit, Born, Limber and xi+- in plain NumPy and SciPy, in float64."""
 
 import itertools
 
 import numpy as np
 from scipy.integrate import cumulative_simpson, quad, simpson, solve_ivp
 from scipy.optimize import brentq
+from scipy.special import eval_jacobi
 
 HUBBLE_DISTANCE = 2997.92458
 
@@ -80,11 +81,33 @@ def lensing_weights(cosmo, z_edges, z_sources):
     return 1.5 * cosmo.Omega_m / HUBBLE_DISTANCE**2 * weights
 
 
-def convergence_spectra(cosmo, ell, z_sources, weights, power, z_range):
-    """Limber's integral for `power(k, z)`, by Simpson's rule."""
+def alignment_amplitude(cosmo, z, A_IA, eta_IA):
+    return -A_IA * 0.01388 * cosmo.Omega_m / growth(cosmo, z) * ((1 + z) / 1.62) ** eta_IA
+
+
+def convergence_spectra(cosmo, ell, z_sources, weights, power, z_range, aligned=None):
+    """Limber's integral for `power(k, z)`, by Simpson's rule.
+
+    `aligned(z)` is each bin's dn/dz times the amplitude of its alignments.
+    """
     z, chi = _path(cosmo, max(z_range[0], 1e-6), z_range[1], 2001)
     efficiency = weights @ np.maximum(1 - chi / distance(cosmo, z_sources)[:, None], 0)
     kernel = 1.5 * cosmo.Omega_m / HUBBLE_DISTANCE**2 * (1 + z) * efficiency
+    if aligned is not None:
+        kernel = kernel + aligned(z) * expansion(cosmo, z) / (HUBBLE_DISTANCE * chi)
     values = power((ell[:, None] + 0.5) / chi, z)
     pairs = zip(*np.triu_indices(len(weights)), strict=True)
     return np.array([simpson(kernel[i] * kernel[j] * values, x=chi) for i, j in pairs])
+
+
+def bin_averaged_correlation(spectra, edges_arcmin, angles=24):
+    """xi+ and xi- from convergence `spectra` at ell = 2, 3, ..., by a sum over all of them."""
+    ell = np.arange(spectra.shape[-1])[:, None] + 2
+    e_mode = spectra * ((2 * ell + 1) / (4 * np.pi) * (ell + 2) * (ell - 1) / (ell * (ell + 1))).T
+    t, dt = np.polynomial.legendre.leggauss(angles)
+    plus, minus = [], []
+    for near, far in itertools.pairwise(np.cos(np.radians(np.asarray(edges_arcmin) / 60))):
+        x = (near + far + (near - far) * t) / 2
+        plus.append(e_mode @ (eval_jacobi(ell - 2, 0, 4, x) * (1 + x) ** 2 / 4) @ dt / 2)
+        minus.append(e_mode @ (eval_jacobi(ell - 2, 4, 0, x) * (1 - x) ** 2 / 4) @ dt / 2)
+    return np.stack(plus, -1), np.stack(minus, -1)

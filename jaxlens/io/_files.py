@@ -13,8 +13,11 @@ from jaxlens._arrays import require
 
 PathName: TypeAlias = str | os.PathLike[str]
 
-#: How a row of numbers starts, even a damaged one; anything else above the rows is a title.
-_ROW_START = re.compile(r"\S?[.,]\d|[-+]?\d|nan$|$", re.IGNORECASE)
+#: A comment, unless it is a spreadsheet's error, such as #N/A or #REF!.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
+#: How a row of numbers starts, even a damaged one.
+_ROW_START = re.compile(r"\S?[.,]\d|[-+]?\d|$")
+_NUMBER = re.compile(r"[-+]?\.?\d[-+.\deE]*")
 
 
 @contextlib.contextmanager
@@ -67,12 +70,12 @@ def read_table(file: Path) -> np.ndarray:
     require("\0" not in text, "it is binary or UTF-16: save it as UTF-8 text")
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):
-        content = line.partition("#")[0].replace('"', "").strip().rstrip(",; \t")
+        content = _COMMENT.sub("", line).replace('"', "").strip().rstrip(",; \t")
         if not content:
             continue
         separator = next((mark for mark in ";," if mark in content), None)
         cells = [cell.strip() for cell in content.split(separator)]
-        if not rows and not _ROW_START.match(cells[0].split(maxsplit=1)[0] if cells[0] else ""):
+        if not rows and _is_title(cells):
             continue
         try:
             row = [float(cell) for cell in cells]
@@ -87,3 +90,13 @@ def read_table(file: Path) -> np.ndarray:
         rows.append(row)
     require(bool(rows), "it has no rows that start with a number")
     return np.array(rows)
+
+
+def _is_title(cells: list[str]) -> bool:
+    """Whether a row above the numbers is words, and not numbers with one cell spoilt."""
+    first, *rest = cells
+    numbers_follow = bool(rest) and all(map(_NUMBER.fullmatch, rest))
+    # Whole numbers after a word label bins or count rows, as in "z 1 2 3".
+    labels = all(cell.isdigit() for cell in rest) and first[:1].isalpha() and first[-1:].isalpha()
+    missing = first.lower() in ("nan", "na", "n/a", "inf", "null", "none")
+    return not (_ROW_START.match(first) or missing or (numbers_follow and not labels))

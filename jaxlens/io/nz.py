@@ -143,6 +143,7 @@ def _read_text(file: Path, z_column: str | None, density: bool | None) -> Redshi
         f"its first column spans {z[0]:g} to {z[-1]:g}, so does not hold redshifts",
     )
     require(steps > 0, f"it lists z = {z[np.argmin(steps)]:g} twice")
+    require(steps.min() < 1, "its first column counts rows, or has steps of 1 or more in redshift")
     tracks_z = np.all(abs(np.diff(weights) / steps - 1) < _EVEN_STEPS, axis=1)
     require(
         ~tracks_z | (z.size < 4),

@@ -10,6 +10,8 @@ from jaxlens.io._files import PathName, column_names, open_fits, read_columns, r
 
 #: The format's codes for xi+ and xi-.
 _QUANTITIES = {"xi+": "G+R", "xi-": "G-R"}
+#: The largest tolerated difference of correlation coefficients; KiDS-1000's reaches 0.017.
+_ASYMMETRY = 0.05
 
 
 class PublishedCorrelation(eqx.Module):
@@ -20,7 +22,7 @@ class PublishedCorrelation(eqx.Module):
 
     Attributes:
         vector: The values.
-        covariance: `(points, points)`.
+        covariance: `(points, points)`: the mean of the file's and its transpose.
         is_minus: Whether a point is of xi-.
         bins: `(points, 2)`: its redshift bins, counted from 0, the lower first.
         angle_arcmin: Its nominal separation.
@@ -124,8 +126,9 @@ def _read_covariance(hdus: Any, tables: list[Any]) -> np.ndarray:
         rows += range(start, end)
     covariance = matrix[np.ix_(rows, rows)]
     variance = covariance.diagonal()
+    asymmetry = (covariance - covariance.T) ** 2
     require(
-        (variance > 0) & ((covariance - covariance.T) ** 2 <= 1e-8 * np.outer(variance, variance)),
+        (variance > 0) & (asymmetry <= _ASYMMETRY**2 * np.outer(variance, variance)),
         "its COVMAT must be finite and symmetric, with positive variances",
     )
-    return covariance
+    return (covariance + covariance.T) / 2

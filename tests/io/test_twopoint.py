@@ -62,6 +62,9 @@ def test_text_as_people_save_it(tmp_path, content):
         (CLEAN.replace(" ", ";").replace(".", ","), "line 1.*decimal points"),
         (CLEAN.replace("0.1", "0.l"), "line 1"),
         (CLEAN.replace("0.1", "O.1"), "line 1"),
+        ("n.a. 0.5 0.2\n" + CLEAN, "line 1"),
+        ("N/A 0 0\n" + CLEAN, "line 1"),
+        (CLEAN + "#REF! 1 1\n", "line 4"),
         (CLEAN.replace("3 3", "3 nan"), "line 2 holds NaN"),
         (CLEAN + "0.7 1\n", "line 4 has 2 columns"),
         (CLEAN + "total 4 4\n", "line 4"),
@@ -69,7 +72,7 @@ def test_text_as_people_save_it(tmp_path, content):
         (CLEAN + "0.9 1 1\n", "unevenly spaced after 0.5"),
         (CLEAN.encode("utf-16"), "UTF-16"),
         (",z,n\n0,0.1,1\n1,0.3,2\n", "line 1"),
-        ("id z n\n0 0.1 1\n1 0.3 2\n2 0.5 1\n3 0.7 1\n", "column 2 holds redshifts"),
+        ("id z n\n0 0.1 1\n1 0.3 2\n2 0.5 1\n3 0.7 1\n", "first column counts holds redshifts"),
         ("0 .1 1\n.2 .3 2\n.4 .5 1\n.6 .7 1\n", "column 2 holds redshifts"),
         ("50 1\n100 2\n", "not hold redshifts"),
         ("0.1 0\n0.2 0\n", "empty bin"),
@@ -179,5 +182,5 @@ def test_published_redshift_distributions(data_dir):
 def test_published_correlations(data_dir, file, points):
     data = read_correlation(data_dir / file)
     stored = fits.getdata(data_dir / file, "COVMAT")[:points, :points]
-    np.testing.assert_array_equal(data.covariance, stored)
+    np.testing.assert_array_equal(data.covariance, (stored + stored.T) / 2)
     assert (data.edges_arcmin is None) == (file != DES)

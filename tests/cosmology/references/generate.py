@@ -102,6 +102,72 @@ def store_limber():
     )
 
 
+def store_alignments():
+    """NLA spectra and xi+- for four overlapping bins like those of DES, each one shifted."""
+    centre, width = np.array([[0.49, 0.66, 0.83, 0.93], [0.14, 0.13, 0.1, 0.14]])[..., None]
+
+    def density(z):
+        core = np.exp(-(((np.sqrt(z) - centre) / width) ** 2) / 2) * z / (z + 0.02)
+        return core * (1 + 0.2 * np.sin(40 * z)) + 0.2 * z**2 * np.exp(-z / 0.4)
+
+    z, dz = np.arange(0.005, 3, 0.01), np.array([0.018, 0.0, 0.007, 0.033])
+    fine, ell = np.linspace(0, 3, 3001), np.geomspace(10, 1e4, 7).round()
+    every_ell, edges = np.geomspace(2, 3e5, 400), np.geomspace(2.5, 250, 6)
+    t, dt = np.polynomial.legendre.leggauss(8)
+    theta = edges[:-1, None] + np.diff(edges)[:, None] * (t + 1) / 2
+    area = theta * dt / (theta @ dt)[:, None]
+    pairs = list(zip(*np.triu_indices(4), strict=True))
+    spin_factor = (ell + 2) * (ell + 1) * ell * (ell - 1) / (ell + 0.5) ** 4
+    parameters = np.array([FIDUCIAL, (0.22, 0.95, -0.55, 0.73, 0.042, 0.96)])
+    alignments = np.array([(1.0, 0.0), (-2.0, 3.0)])
+    ccl.spline_params.ELL_MAX_CORR, ccl.spline_params.K_MAX = 3e5, 1e4
+    rows = []
+    for row, (A_IA, eta_IA) in zip(parameters, alignments, strict=True):
+        cosmo = ccl_cosmology(*row)
+
+        def spectra(left, right, at, cosmo=cosmo):
+            options = {"limber_integration_method": "spline"}
+            return np.array(
+                [ccl.angular_cl(cosmo, left[i], right[j], at, **options) for i, j in pairs]
+            )
+
+        lensed, aligned, both = [], [], []
+        for nodes, values in zip(fine + dz[:, None], density(fine), strict=True):
+            dndz, bias = (nodes, values), (nodes, A_IA * ((1 + nodes) / 1.62) ** eta_IA)
+            lensed.append(ccl.WeakLensingTracer(cosmo, dndz=dndz))
+            aligned.append(ccl.WeakLensingTracer(cosmo, dndz=dndz, has_shear=False, ia_bias=bias))
+            both.append(ccl.WeakLensingTracer(cosmo, dndz=dndz, ia_bias=bias))
+        total = spectra(both, both, every_ell)
+        # CCL's transform is for the flat sky, where the wavenumber of ell is ell + 1/2.
+        xi = [
+            cosmo.correlation(
+                ell=every_ell + 0.5, C_ell=values, theta=theta.ravel() / 60, type=kind
+            )
+            for kind in ("GG+", "GG-")
+            for values in total
+        ]
+        rows.append(
+            {
+                "gg": spectra(lensed, lensed, ell) / spin_factor,
+                "gi": (spectra(lensed, aligned, ell) + spectra(aligned, lensed, ell)) / spin_factor,
+                "ii": spectra(aligned, aligned, ell) / spin_factor,
+                "flat_xi": (np.reshape(xi, (2, len(pairs), *theta.shape)) * area).sum(-1),
+            }
+        )
+    np.savez_compressed(
+        HERE / "ccl_alignments.npz",
+        parameters=parameters,
+        alignments=alignments,
+        z=z,
+        nz=np.float32(density(z)),
+        dz=dz,
+        ell=ell,
+        edges_arcmin=edges,
+        **{name: np.float32([row[name] for row in rows]) for name in rows[0]},
+    )
+
+
 if __name__ == "__main__":
     store_power()
     store_limber()
+    store_alignments()
