@@ -20,7 +20,7 @@ from jaxlens.geometry import Sphere
 from jaxlens.geometry.base import ARCMIN
 from jaxlens.geometry.wigner import wigner_d
 from jaxlens.summaries._cross_spectra import cross_spectra
-from jaxlens.summaries._pair_sums import _ROUNDING, _by_pair, _inner
+from jaxlens.summaries._pair_sums import _ROUNDING, _by_pair, _inner, _products
 
 #: The least lower edge and width of a bin that the band limit resolves, in radians times lmax.
 NEAREST, NARROWEST = 8.0, 1.5
@@ -79,7 +79,7 @@ class SpherePairSums(eqx.Module):
         maps = gamma * weights
         spectra = cross_spectra(self._modes(maps, 2).swapaxes(-2, -3), self.sky)
         ee, bb = jnp.unstack(spectra, axis=-4)
-        own = _self_pairs(maps.real) + _self_pairs(maps.imag)
+        own = _self_pairs(maps.real, maps.imag)
         return _binned(ee + bb, own, self.plus), _binned(ee - bb, own, self.minus)
 
     def of_weights(self, weights: Array) -> tuple[Array, Array]:
@@ -134,9 +134,9 @@ def _near_separations(sky: Sphere, edges: np.ndarray, reach: float) -> tuple[np.
     return total[count > 0] / count[count > 0], count[count > 0] * sky.pixel_area_sr / centres.size
 
 
-def _self_pairs(maps: Array) -> Array:
-    """Sum the products of real maps `(..., bin, npix)` into `(..., bin, bin, 1)`."""
-    return jnp.einsum("...ap,...bp->...ab", maps, maps, precision="highest")[..., None]
+def _self_pairs(*parts: Array) -> Array:
+    """Sum the products of real maps `(..., bin, npix)`, part by part, into `(..., bin, bin, 1)`."""
+    return _products(list(parts), list(parts)).sum(-1, keepdims=True)
 
 
 def _binned(spectra: Array, own: Array, kernel: Array) -> Array:

@@ -98,8 +98,7 @@ class PeakPlan(eqx.Module):
 
 def _as_radii(radii_arcmin: Values, geometry: Geometry) -> np.ndarray:
     radii = np.atleast_1d(as_floating("radii_arcmin", radii_arcmin))
-    flat = isinstance(geometry, Patch)
-    most = min(geometry.shape) * geometry.pixel_arcmin / 2 if flat else 10800
+    most = min(geometry.shape) * geometry.pixel_arcmin / 2 if isinstance(geometry, Patch) else 10800
     if radii.ndim > 1 or radii.size == 0 or not np.all((radii >= 0) & (radii <= most)):
         raise ValueError(
             f"radii_arcmin must list radii from 0 to {most:g}, the largest disc "

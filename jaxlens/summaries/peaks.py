@@ -25,6 +25,9 @@ from jaxlens.lensing.kaiser_squires import convergence_modes
 from jaxlens.summaries._peak_search import neighbourhoods, peak_heights, widest_range
 from jaxlens.summaries.peak_plan import PeakPlan, _as_footprint, _as_ranges
 
+#: Candidates are counted in this many runs, so that a byte holds each partial count.
+_RUNS = 255
+
 
 def peak_counts(
     maps: Values, plan: PeakPlan, *, noise: Values | None = None, iterations: Any = None
@@ -180,12 +183,15 @@ def _pair_modes(maps: Array, plan: PeakPlan, iterations: Any) -> tuple[Array, Ar
 
 def _histogram(heights: Array, edges: Array) -> Array:
     """Count `(candidate, pair, radius)` into the bins of `(pair, radius, edge)`."""
-    flat, ones = jax.lax.collapse(heights, 1), jnp.ones(len(heights), heights.dtype)
-
-    def from_edge_up(edge: Array) -> Array:
-        return jnp.matmul(ones, (flat >= edge[None]).astype(flat.dtype), precision="highest")
-
-    above = jax.lax.map(from_edge_up, jax.lax.collapse(edges, 0, 2).T).T.reshape(edges.shape)
+    # Adding runs of candidates elementwise is several times faster than a reduction on a CPU.
+    run = -(-len(heights) // _RUNS)
+    padding = [(0, run * _RUNS - len(heights)), (0, 0), (0, 0)]
+    runs = jnp.pad(heights, padding, constant_values=-jnp.inf).reshape(_RUNS, 1, -1)
+    tiled = jnp.tile(jax.lax.collapse(edges, 0, 2).T, (1, run))
+    above, _ = jax.lax.scan(
+        lambda total, x: (total + (x >= tiled), None), jnp.zeros(tiled.shape, np.uint8), runs
+    )
+    above = above.reshape(len(tiled), run, -1).sum(1, dtype=heights.dtype).T.reshape(edges.shape)
     return above[..., :-1] - above[..., 1:]
 
 

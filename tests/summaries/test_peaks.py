@@ -89,6 +89,7 @@ def test_periodic_shear_matches_scipy_in_float64():
         assert_counts(counts, reference.patch_heights(maps, 6.0, PATCH_RADII), plan)
 
 
+@pytest.mark.slow
 def test_real_map_matches_scipy(data_dir):
     kappa = fits.getdata(data_dir / "nbody_flat" / "ktng_kappa360v2.fits")[None]
     mask = np.ones((360, 360), bool)
