@@ -45,9 +45,8 @@ def main():
             f"an epoch of 8 mocks for the compressors of {name}, compiling",
             lambda f=fit, d=data, g=given: f(key, theta, *d, **g | options),
         )
-        print(
-            f"  {len(trained.history.train_loss)} networks, loss {trained.history.train_loss.mean():.3g}"
-        )
+        losses = trained.history.train_loss
+        print(f"  {len(losses)} networks, mean loss {losses.mean():.3g}")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,6 @@ def smooth(
             f"mask has shape {mask.shape}, but must be one map or have every axis of "
             f"maps, {maps.shape}: use length 1 for those that share a mask"
         )
-    valid &= require(on_host(mask) >= 0, "mask must not be NaN")
     maps = zero_outside("maps", maps, mask)
     result, steady = _weighted_mean(maps, geometry, sigma, mask, valid, iterations)
     require(

@@ -68,9 +68,11 @@ def _transpose(cotangent: Any, _: Any, *tables: Any, adjoint: bool, **params: An
     return [result] + [None] * len(tables)
 
 
-def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:
     if any(axis is not None for axis in axes[1:]):
         raise ValueError("a Sphere cannot be batched: give it in_axes=None")
+    if axes[0] is None:
+        return _transform.bind(*operands, **params), None
     x = jnp.moveaxis(operands[0], axes[0], 0)
     result = _transform.bind(jax.lax.collapse(x, 0, 2), *operands[1:], **params)
     return result.reshape(x.shape[:2] + result.shape[1:]), 0

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact
 
-from jaxlens._arrays import Values, as_floating, is_traced, on_host, require
+from jaxlens._arrays import Values, as_floating, is_traced, nan_unless, on_host, require
 from jaxlens.geometry.base import require_spin
 
 
@@ -74,7 +74,7 @@ def _apply(maps: Array, index: Array, count: Array) -> Array:
     y, x = jnp.where(exchange, x, y), jnp.where(exchange, y, x)
     source = jnp.where(flip_y, ny - 1 - y, y) * nx + jnp.where(flip_x, nx - 1 - x, x)
     moved = jnp.take(maps.reshape(*maps.shape[:-2], ny * nx), source, axis=-1, mode="clip")
-    unit = jnp.where((index >= 0) & (index < count), 1, jnp.nan).astype(maps.real.dtype)
+    unit = nan_unless((index >= 0) & (index < count), jnp.ones((), maps.real.dtype))
     if maps.dtype.kind != "c":
         return moved * unit
     return jax.lax.complex(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens._arrays import Values, as_floating, on_host, require
+from jaxlens._arrays import Values, as_floating, nan_unless, on_host, require
 from jaxlens.cosmology import RedshiftDistribution
 from jaxlens.geometry import Geometry
 from jaxlens.geometry.base import ARCMIN
@@ -78,4 +78,4 @@ def _per_slice(name: str, value: Values, slices: int) -> Any:
 
 def _checked(array: Any, good: Any, message: str) -> Array:
     valid = require(good, f"{message}, but is {array}")
-    return jnp.asarray(array) if valid is True else array * jnp.where(valid, 1, jnp.nan)
+    return jnp.asarray(array) if valid is True else nan_unless(valid, array)
