@@ -1,11 +1,12 @@
 """Pseudo-Cl and its coupling matrix, against NumPy and NaMaster.
 
 The footprint is DES Y3's if JAXLENS_TEST_DATA names the folder of outside data,
-and else a cap of the same area. Arguments choose the nside: `256 512` by default.
+and else a cap of the same area. At nside 512, `--memory-gb 4` stores all of the
+transform's tables.
 """
 
+import argparse
 import os
-import sys
 from pathlib import Path
 
 import healpy as hp
@@ -71,8 +72,9 @@ def patch():
     )
 
 
-def survey(nside, nmt):
-    sky, mask, gamma = Sphere(nside, spins=(2,)), footprint(nside), reference.seeded_shear(nside, 4)
+def survey(nside, nmt, **options):
+    sky = Sphere(nside, spins=(2,), **options)
+    mask, gamma = footprint(nside), reference.seeded_shear(nside, 4)
     lmax, edges = sky.lmax, square_root_edges(sky.lmax, 28)
     built = {}
 
@@ -114,13 +116,16 @@ def survey(nside, nmt):
         )
 
 
-def main(sizes=(256, 512)):
+def main(nside=(256, 512), **options):
     patch()
     many_small_mocks()
     nmt = optional("pymaster")
-    for nside in sizes:
-        survey(nside, nmt)
+    for size in nside:
+        survey(size, nmt, **options)
 
 
 if __name__ == "__main__":
-    main([int(nside) for nside in sys.argv[1:]] or (256, 512))
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--nside", type=int, nargs="+")
+    parser.add_argument("--memory-gb", type=float)
+    main(**vars(parser.parse_args()))
