@@ -305,7 +305,7 @@ def _adapt_to_faces(
     each, shape = networks.each, moments.shape[1:3]
     fits = [_regress(moments[:, member, face], design)[:2] for member, face in np.ndindex(shape)]
     scaling, projection = jax.tree.map(
-        lambda *parts: np.reshape(np.float32(parts), shape + parts[0].shape), *fits
+        lambda *parts: np.array(parts, np.float32).reshape(shape + parts[0].shape), *fits
     )
     each.centre.set_value(scaling.centre)
     each.scale.set_value(scaling.scale)
@@ -340,8 +340,9 @@ def _train(
         key, networks, _noisy_error, data, validation, context=context, **defaults | options
     )
     half = x.dtype.itemsize == 2
-    parts = context.stem, networks, context.weights, design.parameters
-    return Compressor(*jax.device_put(parts), history, fingerprint(x, half), half)
+    stem, weights, parameters = jax.device_put((context.stem, context.weights, design.parameters))
+    networks = jax.device_put(networks)
+    return Compressor(stem, networks, weights, parameters, history, fingerprint(x, half), half)
 
 
 @partial(jax.jit, static_argnums=0)

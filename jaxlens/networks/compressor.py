@@ -106,10 +106,11 @@ class Compressor(eqx.Module):
         """Read a file written by `save`."""
         arrays, metadata, _ = storage.load(path, _KIND)
         stem, network = _ARCHITECTURES[metadata["architecture"]]
-        parameters, history = (
-            part(*(arrays[f"{name}/{field.name}"] for field in fields(part)))
-            for name, part in (("parameters", Standardiser), ("history", History))
-        )
+
+        def read(part: Any, name: str) -> Any:
+            return part(*(arrays[f"{name}/{field.name}"] for field in fields(part)))
+
+        history = read(History, "history")
         count, sizes = len(history.train_loss), metadata["networks"]
         return cls(
             storage.restore_module(lambda: stem(**metadata["stem"]), arrays, "stem/"),
@@ -119,7 +120,7 @@ class Compressor(eqx.Module):
                 "networks/",
             ),
             arrays["weights"],
-            parameters,
+            read(Standardiser, "parameters"),
             history,
             arrays["fingerprints"],
             metadata["half_precision"],

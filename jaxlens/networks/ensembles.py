@@ -85,7 +85,7 @@ def ensemble_weights(validation_losses: Values) -> Float[np.ndarray, " member"]:
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _initialise_members(key: Array, members: int, constructor: Callable, config: tuple) -> Any:
-    def one(index: Array) -> Any:
+    def one(index: Any) -> Any:
         return nnx.split(initialise(jax.random.fold_in(key, index), constructor, **dict(config)))
 
     return jax.vmap(one)(np.arange(members))
