@@ -1,4 +1,4 @@
-"""C2ST and time of `fit_npe` and of sbi's spline flow, on three sbibm tasks.
+"""C2ST and time of `fit_npe`, of `fit_nle` and of sbi's spline flow, on three sbibm tasks.
 
 The tasks are those of "Benchmarking Simulation-Based Inference", arXiv:2101.04653.
 JAXLENS_TEST_DATA names the folder that holds `sbibm/`. sbi takes minutes for each
@@ -59,17 +59,17 @@ def simulate(task):
     return [a.astype(np.float32) for a in TASKS[task][0](np.random.default_rng(0), SIMULATIONS)]
 
 
-def run_jaxlens(task):
+def run_jaxlens(task, method="fit_npe"):
     import jax
     import numpyro.distributions as dist
 
-    from jaxlens.inference import fit_npe
+    from jaxlens import inference
 
     theta, x = simulate(task)
     _, family, arguments = TASKS[task]
     prior = getattr(dist, family)(*(np.full(theta.shape[1], a) for a in arguments))
     start = time.perf_counter(), time.process_time()
-    posterior = fit_npe(jax.random.key(0), theta, x, prior)
+    posterior = getattr(inference, method)(jax.random.key(0), theta, x, prior)
     seconds = time.perf_counter() - start[0], time.process_time() - start[1]
     samples = posterior.sample(jax.random.key(1), read(task, "observation.csv"), 10_000)
     return {"samples": np.asarray(samples), "seconds": seconds}
@@ -129,7 +129,7 @@ def main():
     if optional("sklearn") is None:
         return
     for task in options.tasks:
-        runs = {"jaxlens": run_jaxlens(task)}
+        runs = {method: run_jaxlens(task, method) for method in ("fit_npe", "fit_nle")}
         if optional("sbi"):
             runs["sbi nsf"] = cached_sbi(task, options.cache)
         references = read(task, "reference_posterior_samples.csv.bz2")

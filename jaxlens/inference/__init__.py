@@ -1,5 +1,6 @@
 """Posteriors from simulations, and the tests of their calibration."""
 
+from jaxlens.inference.acquisition import propose_simulations
 from jaxlens.inference.calibration import (
     Calibration,
     calibrate,
@@ -31,6 +32,7 @@ __all__ = [
     "fit_npe",
     "gaussian_pit",
     "pit",
+    "propose_simulations",
     "quasi_random_design",
     "sample_nuts",
 ]

@@ -110,14 +110,19 @@ def fit_baseline(
 
 def _curved(standard: Any) -> Any:
     """The quadratic and cubic monomials, or as many of those degrees as are affordable."""
-    size, xp = standard.shape[-1], np if isinstance(standard, np.ndarray) else jnp
+    size = standard.shape[-1]
     terms = [
-        math.prod(standard[..., k : k + 1] for k in factors)
+        (*factors, size)[:3]
         for degree in (2, 3)
         if math.comb(size + degree, degree) <= _MOST_TERMS
         for factors in itertools.combinations_with_replacement(range(size), degree)
     ]
-    return xp.concatenate([standard[..., :0], *terms], axis=-1)
+    # Picking the factors by products compiles much faster than slicing them out.
+    picks = np.eye(size + 1, dtype=standard.dtype)[:, np.array(terms, int).reshape(-1, 3).T]
+    if isinstance(standard, np.ndarray):
+        return np.tensordot(with_ones(standard), picks, 1).prod(axis=1)
+    first, second, third = jnp.split(affine(standard, picks.reshape(size + 1, -1)), 3, axis=-1)
+    return first * second * third
 
 
 def _pull_in(residuals: Any) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """Checks on a set of simulations, and their weights when not drawn from the prior."""
 
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ import numpy as np
 from jaxlens._arrays import Values, as_floating, require
 from jaxlens.inference.prior import Prior, factors, to_quantiles
 
-#: Departures from the prior are reported beyond about this many standard errors.
-_SIGNIFICANCE = 4.5
+#: Departures from the prior are refused beyond this many standard errors. Chance exceeds it
+#: less than once in a million for each parameter.
+_SIGNIFICANCE = 5.5
+_REMEDIES = "give the distribution that it was drawn from as proposal, or use fit_nle"
 
 
 class Simulations(NamedTuple):
@@ -62,7 +65,7 @@ def prepare_simulations(
         require(
             inside,
             f"theta lies outside the prior in {np.sum(~inside)} rows: check the order of the "
-            "parameters, or give the distribution they were drawn from as proposal",
+            f"parameters, or {_REMEDIES}",
         )
         weights = np.ones(len(theta))
     else:
@@ -114,28 +117,56 @@ def _importance_weights(
 def _compare_with_prior(
     theta: np.ndarray, weights: np.ndarray, prior: Prior, weighted: bool
 ) -> None:
-    """Warn if the marginals (Kolmogorov's test) or the correlations are not the prior's."""
-    # Rows that repeat a set of parameters are one draw.
-    distinct, draw = np.unique(theta, axis=0, return_inverse=True)
-    shares = np.bincount(draw.ravel(), weights) / weights.sum()
-    effective = 1 / np.sum(shares**2)
-    if weighted and effective < 0.05 * len(distinct):
-        _warn(
-            f"proposal is so unlike the prior that {len(distinct)} sets of parameters count "
-            f"as {effective:.0f}: simulate nearer to the prior"
+    """Raise if the marginals (Kolmogorov's test) or the correlations are not the prior's."""
+    shares = weights / weights.sum()
+    sets = _draws(theta, shares)[1]
+    effective = 1 / np.sum(sets**2)
+    if effective < 0.05 * len(sets):
+        counted = f"{len(sets)} sets of parameters count as {effective:.0f}"
+        require(
+            weighted,
+            f"theta does not follow the prior: it repeats some rows so often that {counted}. "
+            "Drop the repeats, or use fit_nle",
         )
-    quantiles = to_quantiles(prior, distinct)
-    order = np.argsort(quantiles, axis=0)
-    gaps = np.cumsum(shares[order], axis=0) - np.take_along_axis(quantiles, order, axis=0)
-    centred = np.sqrt(12) * (quantiles - 0.5)
-    correlations = np.triu(centred.T @ (centred * shares[:, None]), 1)
-    departures = np.maximum(2 * abs(gaps).max(axis=0), abs(correlations).max(axis=0))
-    if suspects := np.flatnonzero(departures * np.sqrt(effective) > _SIGNIFICANCE).tolist():
+        _warn(f"proposal is so unlike the prior that {counted}: simulate nearer to the prior")
+
+    quantiles = to_quantiles(prior, theta)
+    departures = np.array([_marginal_departure(column, shares) for column in quantiles.T])
+    for pair in map(list, itertools.combinations(range(theta.shape[1]), 2)):
+        departures[pair] = np.maximum(departures[pair], _correlation(quantiles[:, pair], shares))
+    # A few values among many rows are a grid, whatever their distribution.
+    is_grid = [len(np.unique(column)) < min(8, len(sets) / 10) for column in theta.T]
+    if suspects := np.flatnonzero((departures > _SIGNIFICANCE) | is_grid).tolist():
         advice = (
             "even when weighted: proposal must be the distribution that theta was drawn from, "
-            "and must cover the prior"
+            "and must cover the prior. If it does not, or is unknown, use fit_nle"
             if weighted
-            else "so the posterior will be that under theta's own distribution: give that "
-            "distribution as proposal"
+            else f"so the posterior would be that under theta's own distribution: {_REMEDIES}"
         )
-        _warn(f"theta does not follow the prior (columns {suspects}), {advice}")
+        raise ValueError(f"theta does not follow the prior (columns {suspects}), {advice}")
+
+
+def _draws(values: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows in order, and their total shares.
+
+    Rows that repeat a value are one draw of it, even if other parameters were drawn anew.
+    """
+    distinct, draw = np.unique(values, axis=0, return_inverse=True)
+    return distinct, np.bincount(draw.ravel(), shares)
+
+
+def _marginal_departure(quantiles: np.ndarray, shares: np.ndarray) -> float:
+    """The largest gap from a uniform distribution function, over its largest standard error."""
+    quantiles, shares = _draws(quantiles, shares)
+    below, squares = np.cumsum(shares), np.cumsum(shares**2)
+    # Unequal weights can make the variance larger than their effective number suggests.
+    variances = squares * (1 - below) ** 2 + (squares[-1] - squares) * below**2
+    gap = np.maximum(below - quantiles, quantiles - below + shares).max()
+    return float(gap / np.sqrt(max(variances.max(), squares[-1] / 4)))
+
+
+def _correlation(quantiles: np.ndarray, shares: np.ndarray) -> float:
+    """The correlation of two uniform columns, in standard errors."""
+    quantiles, shares = _draws(quantiles, shares)
+    terms = 12 * shares * np.prod(quantiles - 0.5, axis=1)
+    return float(abs(terms.sum()) / np.sqrt(max(np.sum(terms**2), np.sum(shares**2))))

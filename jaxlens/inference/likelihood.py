@@ -24,11 +24,11 @@ from jaxlens.inference.posterior import (
     field_arrays,
     read_field,
 )
-from jaxlens.inference.prior import Prior, as_count, bound, from_quantiles, log_stretch
+from jaxlens.inference.prior import Prior, as_count, from_quantiles
 from jaxlens.inference.quasi_random import unit_cube
-from jaxlens.inference.region import Region
-from jaxlens.inference.sampling import ConvergenceWarning, in_threads, log_target, prior_extent
-from jaxlens.networks import History, Standardiser, initialise_ensemble, map_members
+from jaxlens.inference.region import Region, excludes
+from jaxlens.inference.sampling import ConvergenceWarning, in_threads
+from jaxlens.networks import History, Standardiser, initialise_ensemble
 from jaxlens.networks.flows import MaskedAutoregressiveFlow
 from jaxlens.networks.mixture import MixtureDensity
 
@@ -81,7 +81,8 @@ class LikelihoodPosterior(AbstractPosterior):
         weights: Each member's share of the likelihood, (member,).
         baseline: The scaling, and the Gaussian fit that the members correct.
         prior: The prior; every sample lies within its edges.
-        region: Where the simulations' parameters lie.
+        design: The distinct parameters that were simulated, (simulation, parameter).
+        region: Their neighbourhood.
         x_range: The least and greatest simulated value of each feature.
         history: The losses, (member, epoch). They are -log q(x | theta), up to a constant.
     """
@@ -90,6 +91,7 @@ class LikelihoodPosterior(AbstractPosterior):
     weights: np.ndarray | Array
     baseline: Baseline
     prior: Prior
+    design: np.ndarray | Array
     region: Region
     x_range: np.ndarray | Array
     history: History
@@ -155,9 +157,9 @@ class LikelihoodPosterior(AbstractPosterior):
         with warnings.catch_warnings():
             # A rough start will do, and the chains have checks of their own.
             warnings.simplefilter("ignore", ConvergenceWarning)
-            start = np.asarray(self._draw(start_key, x, importance.CHUNK, self._fit(x))[0])
+            start = np.asarray(self._draw(start_key, x, 256, self._fit(x))[0])
         # Neighbours may be repeats.
-        start = start[..., np.arange(importance.CHUNK).reshape(8, -1).T.ravel(), :]
+        start = start[..., np.arange(256).reshape(-1, 4).T.ravel(), :]
         options = {"warmup": 100, "start": start} | options
         return sample_nuts(
             key, _log_likelihood, self.prior, n, context=self._model(), x_observed=x, **options
@@ -171,7 +173,7 @@ class LikelihoodPosterior(AbstractPosterior):
         prior, size = Prior.from_numpyro(prior), self.prior.dimensions
         require(prior.dimensions == size, f"prior has {prior.dimensions} parameters, not {size}")
         draws = from_quantiles(prior, unit_cube(np.random.default_rng(0), 1024, size))
-        beyond = np.mean(np.asarray(_excludes(self.region, draws)))
+        beyond = np.mean(np.asarray(excludes(self.region, draws)))
         if beyond > _MOST_PRIOR_BEYOND:
             warnings.warn(
                 f"{beyond:.0%} of the prior lies away from every simulation. The likelihood is "
@@ -188,7 +190,8 @@ class LikelihoodPosterior(AbstractPosterior):
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
         """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
         arrays = storage.module_arrays(self.networks, "networks/")
-        arrays |= field_arrays(self, "weights", "baseline", "prior", "region", "x_range", "history")
+        arrays |= field_arrays(self, "weights", "baseline", "prior", "design", "region")
+        arrays |= field_arrays(self, "x_range", "history")
         (density,) = (name for name, kind in DENSITIES.items() if isinstance(self.networks, kind))
         metadata = {"density": density, "config": self.networks.config}
         storage.save(path, _KIND, arrays, metadata, overwrite=overwrite)
@@ -210,6 +213,7 @@ class LikelihoodPosterior(AbstractPosterior):
             arrays["weights"],
             read(Baseline, "baseline", **scalings),
             read(Prior, "prior"),
+            arrays["design"],
             read(Region, "region"),
             arrays["x_range"],
             read(History, "history"),
@@ -227,7 +231,7 @@ class LikelihoodPosterior(AbstractPosterior):
         size = math.prod(batch)
         theta, x = (np.broadcast_to(a, (1, *batch, a.shape[-1])) for a in (theta, x))
 
-        def block(first: int) -> Array:
+        def block(first: int) -> tuple[Array, Array]:
             rows = np.unravel_index((first + np.arange(_ROWS_AT_ONCE)) % size, (1, *batch))
             return _densities(model, theta[rows], x[rows])
 
@@ -262,11 +266,13 @@ class LikelihoodPosterior(AbstractPosterior):
         traced, each = is_traced(model, key, x), math.ceil(n / chunks)
         rows = (x if traced else np.asarray(x)).reshape(-1, x.shape[-1])
         labels = np.arange(len(rows) * chunks)
-        jobs = labels, *jax.tree.map(lambda a: a[labels // chunks], (rows, fit))
-        draw = partial(_draw_chunk, model, key, each)
-        theta, density, enough = jax.lax.map(draw, jobs) if traced else _map_on_host(draw, jobs)
+        jobs = labels, *jax.tree.map(lambda a: a[labels // chunks], (rows, fit.proposal))
+        draw = partial(_draw_chunk, model, key, each, traced)
+        theta, density, effective = (jax.lax.map if traced else _map_on_host)(draw, jobs)
+        density = density - fit.log_evidence[labels // chunks, None]
+        enough = 2 * effective >= each
         if traced:
-            theta = nan_unless(enough[:, None, None], theta)
+            theta = nan_unless(enough[:, None, None] & ~jnp.isnan(density[:, :1, None]), theta)
             density = nan_unless(enough[:, None], density)
         else:
             _warn_if(
@@ -302,16 +308,24 @@ def _map_on_host(function: Callable, rows: tuple) -> Any:
 
 def _log_likelihood(theta: Array, model: _Model, x: Array) -> Array:
     value, condition, log_det = model.baseline(theta, x)
-    each = map_members(lambda member: member.log_prob(value, condition), model.networks)
-    log_weights = jnp.log(model.weights).reshape(-1, *[1] * log_det.ndim)
-    return jax.nn.logsumexp(each + log_weights, axis=0) + log_det
+
+    def weighted(pair: tuple) -> Array:
+        member, weight = pair
+        return jax.lax.cond(
+            weight > 0,
+            lambda: (member.log_prob(value, condition) + jnp.log(weight)).astype(value.dtype),
+            lambda: jnp.full(value.shape[:-1], -jnp.inf, value.dtype),
+        )
+
+    # On a CPU, many rows are quicker one member at a time, and a single row all at once.
+    each = partial(jax.lax.map, weighted) if value.ndim > 1 else jax.vmap(weighted)
+    return jax.nn.logsumexp(each((model.networks, model.weights)), axis=0) + log_det
 
 
-def _target(model: _Model, x: Array) -> Callable:
-    return lambda stretched: log_target(_log_likelihood, model.prior, stretched, model, x)
-
-
-_excludes = jax.jit(Region.excludes)
+def _target(model: _Model, x: Any) -> Callable:
+    # Repeating the observation lets the samplers and log_prob share one compiled program.
+    rows = x[None].repeat(importance.batch_size(model.prior.dimensions), axis=0)
+    return lambda theta: _densities(model, theta, rows)[1]
 
 
 @jax.jit
@@ -329,25 +343,28 @@ def _densities(model: _Model, theta: Array, x: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _fit_one(model: _Model, x: Array, nodes: Array) -> tuple[_Fit, importance.Evidence]:
-    found = importance.integrate(_target(model, x), *prior_extent(model.prior), nodes)
-    beyond = (found.weights * model.region.excludes(bound(model.prior, found.points))).sum()
-    return _Fit(found.log_value, found.error, found.proposal, beyond), found
+def _summarise(region: Region, found: importance.Evidence) -> _Fit:
+    beyond = (found.weights * excludes(region, found.theta)).sum()
+    return _Fit(found.log_value, found.error, found.proposal, beyond)
 
 
 @lru_cache(maxsize=4096)
 def _remembered_fit(posterior: LikelihoodPosterior, x: bytes, dtype: np.dtype) -> _Fit:
     """Densities and samples of one observation are usually asked for in separate calls."""
     nodes = importance.standard_nodes(posterior.prior.dimensions, dtype)
-    return jax.device_get(_fit_one(posterior._model(), np.frombuffer(x, dtype), nodes)[0])
+    target = _target(posterior._model(), np.frombuffer(x, dtype))
+    found = importance.integrate(target, posterior.prior, nodes, traced=False)
+    return jax.device_get(_summarise(posterior.region, found))
 
 
 @jax.jit
 def _fit_traced(model: _Model, rows: Array, nodes: Array) -> _Fit:
     def fit_row(x: Array) -> _Fit:
-        fit, found = _fit_one(*jax.lax.stop_gradient((model, x)), nodes)
+        fixed = jax.lax.stop_gradient((model, x))
+        found = importance.integrate(_target(*fixed), fixed[0].prior, nodes, traced=True)
+        fit = _summarise(fixed[0].region, found)
         # The derivative of the log evidence is the posterior mean of that of the log target.
-        density = jnp.where(found.weights > 0, _target(model, x)(found.points), 0)
+        density = jnp.where(found.weights > 0, _target(model, x)(found.theta), 0)
         mean = (found.weights * density).sum()
         value = fit.log_evidence + (mean - jax.lax.stop_gradient(mean))
         return fit._replace(log_evidence=nan_unless(fit.error <= _LARGEST_ERROR, value))
@@ -365,11 +382,7 @@ def _refuse_derivative(primals: tuple, tangents: tuple) -> tuple:
     raise TypeError("resampled points have no derivative: differentiate log_prob instead")
 
 
-@jax.jit
-def _draw_chunk(model: _Model, key: Array, n: Array, job: tuple) -> tuple[Array, Array, Array]:
-    """Samples, their log densities, and whether they came from enough points."""
-    model, (label, x, fit) = _constant((model, job))
-    key = jax.random.fold_in(key, label)
-    points, density, effective = importance.resample(key, _target(model, x), fit.proposal, n)
-    density += log_stretch(model.prior, points) - fit.log_evidence
-    return bound(model.prior, points), density, (2 * effective >= n) & ~jnp.isnan(fit.log_evidence)
+def _draw_chunk(model: _Model, key: Array, n: int, traced: bool, job: tuple) -> tuple:
+    """Samples, their unnormalised log densities, and the effective size of their source."""
+    model, (label, x, proposal) = _constant((model, job)) if traced else (model, job)
+    return importance.resample(key, label, _target(model, x), model.prior, proposal, n, traced)

@@ -1,7 +1,6 @@
 """Neural likelihood estimation."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,7 +32,7 @@ def fit_nle(
     groups: Values | None = None,
     *,
     density: str = "maf",
-    members: Sequence[Sequence[int]] | None = None,
+    members: Values | None = None,
     bins: int | None = None,
     validation_fraction: float = 0.1,
     validation_rows: Values | None = None,
@@ -96,7 +95,8 @@ def fit_nle(
         require(~np.isin(groups[~chosen], groups[chosen]), "validation_rows splits a simulation")
     simulations, least = len(np.unique(groups[rows[0]])), 10 + 2 * prior.dimensions
     require(simulations >= least, f"training needs {least} simulations or more, not {simulations}")
-    region = Region.around(theta)
+    design = np.unique(theta, axis=0)
+    region = Region.around(design)
     if x.shape[1] <= as_count("max_features", max_features):
         _warn_if_discrete(x)
     baseline, values, conditions = fit_baseline(theta, x, groups, rows[0], max_features)
@@ -118,8 +118,8 @@ def fit_nle(
     data, validation = ((values[r], conditions[r]) for r in rows)
     history = train_ensemble(train_key, networks, _loss, data, validation, **options)
     weights = ensemble_weights(history.best_loss).astype(x.dtype)
-    fitted = LikelihoodPosterior(networks, weights, baseline, prior, region, extremes(x), history)
-    return fitted.with_prior(prior)
+    parts = networks, weights, baseline, prior, design, region, extremes(x), history
+    return LikelihoodPosterior(*parts).with_prior(prior)
 
 
 def _usable(x: np.ndarray, drop_failed: bool) -> np.ndarray:

@@ -45,8 +45,8 @@ def fit_npe(
 
     Args:
         key: Decides the split, the initial weights and the order of the rows.
-        theta: The parameters of each simulation, (row, parameter). A warning is given
-            if they evidently do not follow the prior, or the proposal.
+        theta: The parameters of each simulation, (row, parameter). They must follow the
+            prior, or the proposal. Quasi-random designs and repeated rows are fine.
         x: Their data, (row, feature), in any units. Rows with NaN or infinite values
             are dropped, with a warning.
         prior: A NumPyro distribution, or a list of them; see `Prior.from_numpyro`.
@@ -61,6 +61,10 @@ def fit_npe(
 
     Returns:
         The posterior. Check it on further simulations with `calibrate`.
+
+    Raises:
+        ValueError: The marginals or correlations of `theta` are not those of the prior, even
+            when weighted by a proposal. `fit_nle` takes simulations placed anywhere.
     """
     prior = Prior.from_numpyro(prior)
     theta, x, groups, weights = prepare_simulations(theta, x, prior, groups, proposal)

@@ -14,9 +14,9 @@ from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from jaxlens._arrays import Values, as_floating, require
-from jaxlens.inference.prior import Prior, as_count, bound, from_quantiles, unbound
+from jaxlens.inference.prior import Prior, as_count, bound, from_quantiles, log_stretch, unbound
 from jaxlens.inference.quasi_random import unit_cube
-from jaxlens.inference.sampling import ConvergenceWarning, in_threads, log_target, prior_extent
+from jaxlens.inference.sampling import ConvergenceWarning, in_threads, prior_extent
 from jaxlens.networks.data import host_rng
 
 #: Transitions in the one compiled program, which serves warm-up and any number of draws.
@@ -248,9 +248,19 @@ def _warm_up(
     return walkers, covariance
 
 
+def _log_target(log_likelihood: Callable, prior: Prior, stretched: Array, *arguments: Any) -> Array:
+    """Likelihood times prior, as a density of the stretched parameters; NaN becomes -inf."""
+    theta = bound(prior, stretched)
+    value = log_likelihood(theta, *arguments)
+    if jnp.shape(value) != theta.shape[:-1]:
+        raise ValueError(f"log_likelihood must return a scalar, not shape {jnp.shape(value)}")
+    value = value + prior.log_prob(theta) - log_stretch(prior, stretched)
+    return jnp.where(jnp.isnan(value), -jnp.inf, value).astype(stretched.dtype)
+
+
 @partial(jax.jit, static_argnums=0)
 def _potential(log_likelihood: Callable, prior: Prior, arguments: tuple, point: Array) -> tuple:
-    return jax.value_and_grad(lambda z: -log_target(log_likelihood, prior, z, *arguments))(point)
+    return jax.value_and_grad(lambda z: -_log_target(log_likelihood, prior, z, *arguments))(point)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -270,7 +280,7 @@ def _advance(
     from numpyro.infer.hmc import hmc
     from numpyro.infer.util import ParamInfo
 
-    begin, move = hmc(lambda z: -log_target(log_likelihood, prior, z, *arguments), algo="NUTS")
+    begin, move = hmc(lambda z: -_log_target(log_likelihood, prior, z, *arguments), algo="NUTS")
 
     def step(walkers: _Walkers, keys: Array) -> tuple[_Walkers, tuple[Array, Array]]:
         def transition(chain: tuple) -> tuple:

@@ -1,6 +1,7 @@
 """Where a set of simulations lies in parameter space, and so where a likelihood is known."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -44,11 +45,14 @@ class Region(eqx.Module):
         fields = limits, whitening / radius, np.array(anchors) / radius
         return cls(*(field.astype(theta.dtype) for field in fields))
 
-    def excludes(self, theta: Array) -> Array:
-        """Whether each row of parameters is far from every simulation."""
-        offsets = affine(theta, self.whitening).T[:, None] - self.anchors.T[:, :, None]
-        is_remote = (offsets**2).sum(axis=0).min(axis=0) > 1
-        return is_remote | jnp.any(_hold(theta, self.limits) != theta, axis=1)
+
+@jax.jit
+def excludes(region: Region, theta: Array) -> Array:
+    """Whether each row of parameters is far from every simulation."""
+    white, squares = affine(theta, region.whitening), (region.anchors**2).sum(axis=1)
+    nearest = affine(white, jnp.vstack([-2 * region.anchors.T, squares])).min(axis=1)
+    is_remote = nearest + (white**2).sum(axis=1) > 1
+    return is_remote | jnp.any(_hold(theta, region.limits) != theta, axis=1)
 
 
 def whiten(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

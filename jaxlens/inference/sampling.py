@@ -1,7 +1,7 @@
-"""What the samplers share: their target in the unbounded space, their warning, their threads."""
+"""What the samplers share: where they start, their warning and their threads."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,21 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlens.inference.prior import Prior, bound, log_stretch
+from jaxlens.inference.prior import Prior
 
 
 class ConvergenceWarning(UserWarning):
     """A sampler failed its checks, so its result must not be used as it is."""
-
-
-def log_target(log_likelihood: Callable, prior: Prior, stretched: Array, *arguments: Any) -> Array:
-    """Likelihood times prior, as a density of the stretched parameters; NaN becomes -inf."""
-    theta = bound(prior, stretched)
-    value = log_likelihood(theta, *arguments)
-    if jnp.shape(value) != theta.shape[:-1]:
-        raise ValueError(f"log_likelihood must return a scalar, not shape {jnp.shape(value)}")
-    value = value + prior.log_prob(theta) - log_stretch(prior, stretched)
-    return jnp.where(jnp.isnan(value), -jnp.inf, value).astype(stretched.dtype)
 
 
 @jax.jit
@@ -36,7 +26,7 @@ def prior_extent(prior: Prior) -> tuple[Array, Array]:
     return jnp.where(bounded, 0, prior.centre), root
 
 
-def in_threads(function: Callable, items: Sequence) -> list:
+def in_threads(function: Callable, items: Any) -> list:
     """`function` of each item, on the host, with the items shared among the cores.
 
     One observation's sampler is too small for XLA to spread, and how long it runs depends

@@ -103,8 +103,8 @@ class MaskedAutoregressiveFlow(nnx.Module):
         rngs: Draws the initial weights.
 
     Attributes:
-        active: Ones of shape (layer, unit), not trained. A zero removes a unit, and a row
-            of them a layer, so that members of one ensemble can differ in size.
+        active: Ones of shape (layer, unit), not trained. A column of zeros removes a unit and
+            a row a layer, so that members of one ensemble can differ in size.
     """
 
     def __init__(
@@ -275,14 +275,18 @@ def _masked_log_prob(flow: MaskedAutoregressiveFlow, value: Array, condition: Ar
     layers = (
         (entry[0] * sees, entry[1]),
         (hidden[0] * masks[1] * active, hidden[1]),
-        (exit[0] * masks[2] * active, exit[1] * active[..., :1]),
+        (exit[0] * masks[2] * active, exit[1]),
+        active[:, 0, 0] > 0,
     )
 
     def apply(columns: Array, layer: Any) -> tuple[Array, Array]:
         units = hidden_layers(dense(layer[0], jnp.concatenate([columns, condition])), layer[1])
         return _transform(columns, dense(layer[2], units), flow.bins)
 
-    columns, log_det = jax.lax.scan(apply, columns, layers, unroll=1)
+    def step(columns: Array, layer: Any) -> tuple[Array, Array]:
+        return jax.lax.cond(layer[3], apply, lambda c, _: (c, jnp.zeros_like(c)), columns, layer)
+
+    columns, log_det = jax.lax.scan(step, columns, layers)
     return (normal_log_prob(columns.T) + log_det.sum((0, 1))).reshape(batch)
 
 

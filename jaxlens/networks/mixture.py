@@ -56,8 +56,11 @@ class MixtureDensity(nnx.Module):
         entry, hidden, exit = draw_kernels(
             rngs, [(width, conditions), (width, width), (outputs, width)]
         )
-        # Components that started alike would stay alike.
         self.entry, self.hidden, self.exit = Dense(entry), Dense(hidden), Dense(0.05 * exit)
+        # Components that start alike stay alike, so their means are spread by the golden angle.
+        angles = 2.4 * np.outer(np.arange(components), np.arange(1, dimensions + 1))
+        bias = np.pad(np.cos(angles) / dimensions**0.5, [(0, 0), (1, dimensions**2)])
+        self.exit.bias[...] = jnp.asarray(bias.reshape(-1, 1), jnp.float32)
         self.active = nnx.Variable(jnp.ones((components, width), jnp.float32))
 
     @property

@@ -31,9 +31,8 @@ def test_proposal_restores_the_prior(rng):
     x, prior = rng.normal(theta), dist.Normal(0, 1)
     samples = fit_npe(KEY, theta, x, prior, proposal=dist.Normal(1, 1)).sample(KEY, 0, 10_000)
     np.testing.assert_allclose([np.mean(samples), np.var(samples)], [0, 0.5], atol=0.06)
-    with pytest.warns(UserWarning, match="does not follow the prior"):
-        samples = fit_npe(KEY, theta, x, prior).sample(KEY, 0, 10_000)
-    assert np.mean(samples) == pytest.approx(0.5, abs=0.06)
+    with pytest.raises(ValueError, match="does not follow the prior"):
+        fit_npe(KEY, theta, x, prior)
 
 
 def test_failed_simulations_are_dropped_and_counted(rng):

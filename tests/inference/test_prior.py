@@ -1,11 +1,12 @@
 import warnings
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
-from jaxlens.inference import Prior
+from jaxlens.inference import Prior, quasi_random_design
 from jaxlens.inference.design import prepare_simulations
 
 RNG = np.random.default_rng(0)
@@ -73,9 +74,30 @@ def test_draws_from_the_prior_pass_in_silence():
         prepare(np.repeat(UNIFORM[:20], 100, axis=0))
 
 
-@pytest.mark.parametrize("theta", [UNIFORM**1.3, 0.9 * UNIFORM, UNIFORM[:, [0, 0]]])
-def test_other_draws_warn(theta):
-    with pytest.warns(UserWarning, match="does not follow the prior.*proposal"):
+def test_honest_designs_are_never_refused():
+    rng, wide = np.random.default_rng(1), [dist.Normal(0.9, 0.4), dist.Uniform(0, 1)]
+    rows = 200
+    for seed in range(40):
+        cosmologies = np.repeat(rng.uniform(size=rows), 12)
+        prepare(np.column_stack([cosmologies, rng.uniform(size=12 * rows)]))
+        prepare(np.repeat(rng.uniform(size=(rows, 2)), rng.integers(1, 9, rows), axis=0))
+        prepare(np.column_stack([rng.normal(0.9, 0.4, rows), rng.random(rows)]), proposal=wide)
+        method = ("sobol", "halton")[seed % 2]
+        prepare(quasi_random_design(jax.random.key(seed), BOX, rows, method=method))
+
+
+@pytest.mark.parametrize(
+    "theta",
+    [
+        UNIFORM**1.3,
+        0.9 * UNIFORM,
+        UNIFORM[:, [0, 0]],
+        np.column_stack([UNIFORM[:, 0], (np.arange(2000) % 3 + 0.5) / 3]),
+        np.vstack([UNIFORM, np.full((1000, 2), 0.3)]),
+    ],
+)
+def test_other_draws_are_refused(theta):
+    with pytest.raises(ValueError, match=r"does not follow the prior.*fit_nle"):
         prepare(theta)
 
 
@@ -86,7 +108,7 @@ def test_weights_are_prior_over_proposal():
         kept = prepare(theta, proposal=[dist.Normal(0.5, 0.4), dist.Uniform(0, 1)])
     expected = 1 / stats.norm.pdf(theta[abs(theta[:, 0] - 0.5) < 0.5, 0], 0.5, 0.4)
     np.testing.assert_allclose(kept.weights, expected / expected.mean(), rtol=1e-5)
-    with pytest.warns(UserWarning, match="must cover the prior"):
+    with pytest.raises(ValueError, match="must cover the prior"):
         prepare(UNIFORM / 2, proposal=[dist.Uniform(0, 0.5)] * 2)
 
 

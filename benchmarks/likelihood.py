@@ -1,0 +1,128 @@
+"""Neural likelihoods: their densities against NumPy, their bias, and their samplers against sbi.
+
+JAXLENS_TEST_DATA names the folder that holds `gower_street/`.
+"""
+
+import os
+import time
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from benchmarks.harness import compare, optional
+from benchmarks.reference import likelihoods as reference
+from jaxlens import storage
+from jaxlens.inference import ExtrapolationWarning, calibrate, fit_nle, quasi_random_design
+from jaxlens.networks import initialise
+from jaxlens.networks.flows import MaskedAutoregressiveFlow
+from jaxlens.networks.mixture import MixtureDensity
+
+KEY = jax.random.key(0)
+DRAWS, HELD_OUT, OBSERVATIONS, SAMPLES = 5, 1000, 32, 500
+
+
+def clocked(label, call):
+    """Print the seconds of one call; return its result and those seconds."""
+    start = np.array([time.perf_counter(), time.process_time()])
+    result = jax.block_until_ready(call())
+    seconds = np.array([time.perf_counter(), time.process_time()]) - start
+    print(f"{label}: {seconds[0]:.3g} s ({seconds[1]:.3g} s of CPU)", flush=True)
+    return result, seconds
+
+
+def density(kind, plain):
+    rng = np.random.default_rng(0)
+    model = initialise(KEY, kind, dimensions=6, conditions=3)
+    active = model.active[...]
+    model = jax.tree.map(lambda w: w + np.float32(rng.normal(0, 0.02, w.shape)), model)
+    model.active[...] = active
+    weights = storage.module_arrays(model)
+    rows = [np.float32(rng.normal(size=(512, n))) for n in (6, 3)]
+    rivals = {"NumPy": lambda: np.array([plain(weights, *row) for row in zip(*rows, strict=True)])}
+    compare(f"{kind.__name__}, 512 rows", lambda: model.log_prob(*rows), rivals, rounds=3)
+
+
+def effective_rate(label, sample):
+    """Effective samples per second and per CPU second, from the scatter between two runs."""
+    first = np.asarray(sample(0))
+    second, seconds = clocked(f"{label}, {OBSERVATIONS} observations", lambda: sample(1))
+    shifts = (first - np.asarray(second)).mean(axis=1) / first.std(axis=1)
+    effective = min(2 / np.mean(shifts**2), SAMPLES)
+    print(f"  {effective:.0f} effective samples of {SAMPLES}")
+    return OBSERVATIONS * effective / seconds
+
+
+def sbi_sampler(theta, x, observed):
+    """One default MAF, briefly trained, and sbi's default vectorised slice sampler."""
+    import torch
+    from sbi.inference import NLE
+    from sbi.utils import BoxUniform
+
+    theta, x, observed, low, high = (
+        torch.tensor(a, dtype=torch.float32)
+        for a in (theta, x, observed, reference.LOW, reference.HIGH)
+    )
+    torch.manual_seed(0)
+    trainer = NLE(BoxUniform(low, high), show_progress_bars=False)
+    trainer.append_simulations(theta, x).train(max_num_epochs=10)
+    posterior = trainer.build_posterior()
+
+    def sample(seed):
+        torch.manual_seed(seed)
+        drawn = posterior.sample_batched((SAMPLES,), observed, show_progress_bars=False)
+        return drawn.numpy().swapaxes(0, 1)
+
+    return sample
+
+
+def gower_street(folder):
+    rng, prior = np.random.default_rng(0), dist.Uniform(reference.LOW, reference.HIGH)
+    groups = np.repeat(np.arange(791), DRAWS)
+    theta = reference.gower_street_design(folder)[groups]
+    x = reference.simulate(rng, theta)
+    nodes = quasi_random_design(KEY, prior, 2**14)
+    truth = rng.uniform(reference.LOW, reference.HIGH, (HELD_OUT, 3))
+    held_out = reference.simulate(rng, truth)
+    for state in ("with compilation", "compiled"):
+        fit, _ = clocked(
+            f"fit_nle, {len(x)} rows, {state}", lambda: fit_nle(KEY, theta, x, prior, groups)
+        )
+        result, _ = clocked(
+            f"  calibrate, {HELD_OUT} observations of 300 samples",
+            lambda fit=fit: calibrate(KEY, fit, truth, held_out, 300),
+        )
+        chains, _ = clocked("  NUTS, 4 x 500", lambda fit=fit: fit.nuts(KEY, held_out[0], 500))
+    print(f"  R-hat {chains.r_hat.max():.3f}, effective samples {chains.ess.min():.0f}")
+    print(f"  68% and 95% regions cover {result.coverage([0.68, 0.95])}")
+    mean, width = reference.exact_moments(nodes, held_out)
+    offsets = (result.mean - mean) / width
+    ratios = np.sqrt(np.diagonal(result.covariance, 0, 1, 2)) / width
+    print(f"  (Omega_m, S8, w) against the exact posterior: bias {offsets.mean(0).round(3)} sigma,")
+    print(f"  scatter {offsets.std(0).round(3)} sigma, ratio of widths {ratios.mean(0).round(3)}")
+
+    # A new posterior remembers no observation.
+    observed = held_out[:OBSERVATIONS]
+    ours = effective_rate(
+        "sample", lambda k: fit.with_prior(prior).sample(jax.random.key(k), observed, SAMPLES)
+    )
+    if optional("sbi"):
+        ratio = ours / effective_rate("sbi", sbi_sampler(theta, x, observed))
+        print(f"  at equal effective samples: {ratio[0]:.3g}x ({ratio[1]:.3g}x by CPU time)")
+
+
+def main():
+    density(MaskedAutoregressiveFlow, reference.maf_log_prob)
+    density(MixtureDensity, reference.mdn_log_prob)
+    if folder := os.environ.get("JAXLENS_TEST_DATA"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ExtrapolationWarning)
+            gower_street(Path(folder))
+    else:
+        print("  Gower Street design: skipped, JAXLENS_TEST_DATA is not set")
+
+
+if __name__ == "__main__":
+    main()
