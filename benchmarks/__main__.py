@@ -9,9 +9,14 @@ TOPICS = (
     "simulate",
     "patches",
     "survey",
+    "mocks",
     "summaries",
+    "spectra",
+    "peaks",
     "transformer",
+    "compressors",
     "flows",
+    "validation",
 )
 
 if __name__ == "__main__":

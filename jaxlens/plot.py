@@ -50,7 +50,7 @@ def maps(columns: Mapping[str, Values], rows: Sequence[str], patch: Patch, label
     """
     stacks = np.stack([np.asarray(stack) for stack in columns.values()], axis=1)
     figure, axes = _grid(len(rows), len(columns), 2.9, 2.6)
-    height, width = np.array(patch.shape) * patch.pixel_arcmin / 60
+    height, width = np.multiply(patch.shape, patch.sides_arcmin) / 60
     for name, images, line in zip(rows, stacks, axes, strict=True):
         limit = np.nanpercentile(abs(images), 99)
         for image, ax in zip(images, line, strict=True):

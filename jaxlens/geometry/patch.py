@@ -1,4 +1,4 @@
-"""A flat, periodic rectangle of square pixels."""
+"""A flat, periodic rectangle of pixels."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ class Patch(Geometry):
 
     Args:
         shape: Rows and columns, `(ny, nx)`.
-        pixel_arcmin: The side of a pixel.
+        pixel_arcmin: The side of a pixel. Oblong pixels, `(dy, dx)`, serve for harmonic
+            transforms and spectra; whatever needs square ones refuses them.
 
     Example:
         >>> Patch((128, 128), 6.0).band_limit
@@ -29,15 +30,23 @@ class Patch(Geometry):
     """
 
     shape: tuple[int, int] = eqx.field(static=True)
-    pixel_arcmin: float = eqx.field(static=True)
+    sides_arcmin: tuple[float, float] = eqx.field(static=True)
 
     def __init__(self, shape: Sequence[Any] | np.ndarray, pixel_arcmin: Any) -> None:
         if np.shape(shape) != (2,) or any(n != int(n) or n < 1 for n in shape):
             raise ValueError(f"shape must be two positive integers (ny, nx), not {shape}")
-        if not 0 < float(pixel_arcmin) < math.inf:
+        sides = np.asarray(pixel_arcmin, float)
+        if sides.shape not in ((), (2,)) or not np.all((sides > 0) & (sides < math.inf)):
             raise ValueError(f"pixel_arcmin must be positive and finite, not {pixel_arcmin}")
         self.shape = (int(shape[0]), int(shape[1]))
-        self.pixel_arcmin = float(pixel_arcmin)
+        self.sides_arcmin = (float(sides.flat[0]), float(sides.flat[-1]))
+
+    @property
+    def pixel_arcmin(self) -> float:
+        """The side of a square pixel."""
+        if len(set(self.sides_arcmin)) > 1:
+            raise ValueError(f"this needs square pixels, but the Patch's are {self.sides_arcmin}")
+        return self.sides_arcmin[0]
 
     @property
     def pixel_shape(self) -> tuple[int, ...]:
@@ -47,17 +56,20 @@ class Patch(Geometry):
     @property
     def pixel_area_sr(self) -> float:
         """The solid angle of one pixel."""
-        return (self.pixel_arcmin * ARCMIN) ** 2
+        return math.prod(side * ARCMIN for side in self.sides_arcmin)
 
     @property
     def band_limit(self) -> float:
         """The Nyquist multipole; the corners of the Fourier plane lie beyond it."""
-        return 10800 / self.pixel_arcmin
+        return 10800 / max(self.sides_arcmin)
 
     @property
     def wavevectors(self) -> tuple[Float[Array, "ny 1"], Float[Array, "1 nx"]]:
         """`(ell_y, ell_x)` over the whole plane of `numpy.fft.fft2`."""
-        y, x = (2 * self.band_limit * jnp.fft.fftfreq(n) for n in self.shape)
+        y, x = (
+            21600 / side * jnp.fft.fftfreq(n)
+            for n, side in zip(self.shape, self.sides_arcmin, strict=True)
+        )
         return y[:, None], x[None, :]
 
     @property

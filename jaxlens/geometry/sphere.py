@@ -35,8 +35,8 @@ class Sphere(Geometry):
         spins: Which of 0 and 2 to prepare.
         dtype: The precision of the tables. "float64" needs JAX's 64-bit mode. A
             transform's result has the lower of this and its input's precision.
-        memory_gb: The most that the Legendre tables may take. What does not fit
-            is regenerated in each transform, with the same results.
+        memory_gb: The most that the Legendre tables may take; spin 2 is served
+            first. What does not fit is regenerated in each transform, with the same results.
 
     Example:
         >>> sky = Sphere(4)
@@ -59,7 +59,7 @@ class Sphere(Geometry):
         spins: Any = (0, 2),
         dtype: Any = "float32",
         *,
-        memory_gb: float | int = 2.0,
+        memory_gb: float | int = 3.8,
     ) -> None:
         self.nside = nside = _whole_number("nside", nside, 1, 8192)
         self.lmax = lmax = _whole_number(
@@ -73,7 +73,7 @@ class Sphere(Geometry):
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise ValueError("dtype is float64, but JAX is in 32-bit mode: enable jax_enable_x64")
         with jax.ensure_compile_time_eval():
-            self.zones = _build_zones(nside, lmax, sorted(set(spins)), dtype, memory_gb)
+            self.zones = _build_zones(nside, lmax, sorted(set(spins), reverse=True), dtype, memory_gb)
             self.layout = Layout(lmax)
             self.degree = jax.device_put(np.triu_indices(lmax + 1)[1].astype(np.int32))
             tables = _gauss_legendre(lmax)

@@ -49,7 +49,7 @@ def apodise(
         if seen.all() or not seen.any():
             continue
         if isinstance(geometry, Patch):
-            x = _pixels_to_edge(seen) * pixel_arcmin / radius_arcmin
+            x = _pixels_to_edge(seen) * geometry.pixel_arcmin / radius_arcmin
         else:
             x = _chords_to_edge(seen, 2 * math.sin(radius_arcmin * ARCMIN / 2))
         weights[seen] *= _TAPERS[taper](np.minimum(x, 1))

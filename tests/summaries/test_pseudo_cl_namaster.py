@@ -41,16 +41,9 @@ def test_curved_benchmark(data_dir):
 def test_flat_benchmark(data_dir):
     mask, header = fits.getdata(data_dir / "namaster" / "msk_flat.fits", header=True)
     dy, dx = 60 * abs(header["CDELT2"]), 60 * abs(header["CDELT1"])
-
-    class Oblong(Patch):
-        """The files' pixels are 0.03% taller than wide, which moves modes between bands."""
-
-        @property
-        def wavevectors(self):
-            y, x = super().wavevectors
-            return y * self.pixel_arcmin / dy, x * self.pixel_arcmin / dx
-
-    patch = Oblong(mask.shape, np.sqrt(dx * dy))
+    patch = Patch(mask.shape, (dy, dx))
+    with pytest.raises(ValueError, match="square pixels"):
+        apodise(mask, patch, 600)
     # NaMaster's x axis points the other way.
     t, q, u = (fits.getdata(data_dir / "namaster" / "mps_flat.fits", i)[:, ::-1] for i in range(3))
     plan = PseudoClPlan(patch, mask[:, ::-1], np.arange(2, 503, 20))
