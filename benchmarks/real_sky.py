@@ -1,12 +1,15 @@
 """How the real-sky example's best fit depends on its grids and on its matter power spectrum.
 
-The data are in the des_y3 folder of JAXLENS_TEST_DATA.
+The data are in the des_y3 folder of JAXLENS_TEST_DATA. With --sample, NUTS is also run
+for the last row.
 """
 
 import os
 import runpy
+import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from benchmarks.harness import optional
@@ -28,7 +31,7 @@ def camb_power(camb, p, m_nu):
     return PowerTable(*results.get_matter_power_spectrum(1e-4, 40, 300), extrapolate=True)
 
 
-def main():
+def main(sample=False):
     folder = Path(os.environ.get("JAXLENS_TEST_DATA", ".")) / "des_y3"
     if not folder.is_dir():
         print("skipped: JAXLENS_TEST_DATA has no des_y3 folder")
@@ -49,11 +52,14 @@ def main():
     for title, power in powers.items():
         # The change of the prediction is found at the best fit, and held fixed round it.
         change = np.float64(predict(theta, fine, 192, power) - predict(theta, coarse))
-        moved = best_fit(coarse._replace(observed=coarse.observed - change))
+        changed = coarse._replace(observed=coarse.observed - change)
+        moved = best_fit(changed)
         print(
             f"{title:24}", *(f"{value:8.3f}" for value in moved.values()), f" {change @ change:.2g}"
         )
+    if sample:
+        example["report"]({"NUTS": example["by_nuts"](jax.random.key(0), changed)})
 
 
 if __name__ == "__main__":
-    main()
+    main("--sample" in sys.argv)

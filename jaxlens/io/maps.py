@@ -103,7 +103,7 @@ def degrade_mask(mask: Values, nside: Any = None) -> Float[np.ndarray, " npix"]:
         >>> degrade_mask(np.arange(48) < 4, 1)[:5].tolist()
         [0.25, 0.25, 0.25, 0.25, 0.0]
     """
-    values = np.ma.filled(np.asanyarray(mask), 0)  # type: ignore[arg-type]
+    values = np.ma.filled(np.asanyarray(mask), 0)
     native = math.isqrt(values.size // 12)
     require(
         native > 0 and values.shape == (12 * native**2,) and values.dtype.kind in "biuf",

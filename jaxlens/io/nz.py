@@ -156,7 +156,7 @@ def _read_text(file: Path, z_column: str | None, density: bool | None) -> Redshi
         "pass density=True for dn/dz, or density=False for the number in each cell",
     )
     if z_column == "centre":
-        cells = np.float64(RedshiftDistribution(z, np.ones_like(z)).cells)
+        cells = RedshiftDistribution(z, np.ones_like(z)).cells
     else:
         cells = np.stack([z, z + np.append(steps, steps[-1])])
         z = cells.mean(0)

@@ -72,7 +72,7 @@ def test_text_as_people_save_it(tmp_path, content):
         (CLEAN + "0.9 1 1\n", "unevenly spaced after 0.5"),
         (CLEAN.encode("utf-16"), "UTF-16"),
         (",z,n\n0,0.1,1\n1,0.3,2\n", "line 1"),
-        ("id z n\n0 0.1 1\n1 0.3 2\n2 0.5 1\n3 0.7 1\n", "first column counts holds redshifts"),
+        ("id z n\n0 0.1 1\n1 0.3 2\n2 0.5 1\n3 0.7 1\n", "first column counts"),
         ("0 .1 1\n.2 .3 2\n.4 .5 1\n.6 .7 1\n", "column 2 holds redshifts"),
         ("50 1\n100 2\n", "not hold redshifts"),
         ("0.1 0\n0.2 0\n", "empty bin"),

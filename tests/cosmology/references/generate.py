@@ -137,7 +137,8 @@ def store_alignments():
             lensed.append(ccl.WeakLensingTracer(cosmo, dndz=dndz))
             aligned.append(ccl.WeakLensingTracer(cosmo, dndz=dndz, has_shear=False, ia_bias=bias))
             both.append(ccl.WeakLensingTracer(cosmo, dndz=dndz, ia_bias=bias))
-        total = spectra(both, both, every_ell)
+        # CCL's E mode has one more factor than the map's: 8% at ell = 2, and 0.5% at 10.
+        total = spectra(both, both, every_ell) / (1 - 0.25 / (every_ell + 0.5) ** 2) ** 2
         # CCL's transform is for the flat sky, where the wavenumber of ell is ell + 1/2.
         xi = [
             cosmo.correlation(
