@@ -1,9 +1,11 @@
 """Neural likelihoods: their densities against NumPy, their bias, and their samplers against sbi.
 
-JAXLENS_TEST_DATA names the folder that holds `gower_street/`.
+JAXLENS_TEST_DATA names the folder that holds `gower_street/`. sbi takes minutes, so it runs
+only with `--sbi`.
 """
 
 import os
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -21,7 +23,7 @@ from jaxlens.networks.flows import MaskedAutoregressiveFlow
 from jaxlens.networks.mixture import MixtureDensity
 
 KEY = jax.random.key(0)
-DRAWS, HELD_OUT, OBSERVATIONS, SAMPLES = 5, 1000, 32, 500
+DRAWS, HELD_OUT, OBSERVATIONS, SAMPLES = 5, 1000, 32, 200
 
 
 def clocked(label, call):
@@ -56,7 +58,11 @@ def effective_rate(label, sample):
 
 
 def sbi_sampler(theta, x, observed):
-    """One default MAF, briefly trained, and sbi's default vectorised slice sampler."""
+    """One default MAF, briefly trained, and sbi's vectorised slice sampler.
+
+    Its default start, which weighs 10,000 points for each of 20 chains, and its 200 steps of
+    warm-up would take minutes. The shorter ones here favour it.
+    """
     import torch
     from sbi.inference import NLE
     from sbi.utils import BoxUniform
@@ -69,16 +75,17 @@ def sbi_sampler(theta, x, observed):
     trainer = NLE(BoxUniform(low, high), show_progress_bars=False)
     trainer.append_simulations(theta, x).train(max_num_epochs=10)
     posterior = trainer.build_posterior()
+    chains = {"num_chains": 10, "warmup_steps": 25, "init_strategy": "proposal"}
 
     def sample(seed):
         torch.manual_seed(seed)
-        drawn = posterior.sample_batched((SAMPLES,), observed, show_progress_bars=False)
+        drawn = posterior.sample_batched((SAMPLES,), observed, show_progress_bars=False, **chains)
         return drawn.numpy().swapaxes(0, 1)
 
     return sample
 
 
-def gower_street(folder):
+def gower_street(folder, against_sbi):
     rng, prior = np.random.default_rng(0), dist.Uniform(reference.LOW, reference.HIGH)
     groups = np.repeat(np.arange(791), DRAWS)
     theta = reference.gower_street_design(folder)[groups]
@@ -108,21 +115,21 @@ def gower_street(folder):
     ours = effective_rate(
         "sample", lambda k: fit.with_prior(prior).sample(jax.random.key(k), observed, SAMPLES)
     )
-    if optional("sbi"):
+    if against_sbi and optional("sbi"):
         ratio = ours / effective_rate("sbi", sbi_sampler(theta, x, observed))
         print(f"  at equal effective samples: {ratio[0]:.3g}x ({ratio[1]:.3g}x by CPU time)")
 
 
-def main():
+def main(against_sbi=False):
     density(MaskedAutoregressiveFlow, reference.maf_log_prob)
     density(MixtureDensity, reference.mdn_log_prob)
     if folder := os.environ.get("JAXLENS_TEST_DATA"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ExtrapolationWarning)
-            gower_street(Path(folder))
+            gower_street(Path(folder), against_sbi)
     else:
         print("  Gower Street design: skipped, JAXLENS_TEST_DATA is not set")
 
 
 if __name__ == "__main__":
-    main()
+    main("--sbi" in sys.argv)

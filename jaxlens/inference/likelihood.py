@@ -67,10 +67,12 @@ class _Fit(NamedTuple):
 class LikelihoodPosterior(AbstractPosterior):
     """A learned likelihood p(x | theta) times a prior, as `fit_nle` returns it.
 
-    `log_prob` and `sample` use adaptive importance sampling, which finds separate modes and
-    suits up to about 16 parameters; `nuts` suits any number. Observations are checked as by
-    `NeuralPosterior`. A `ConvergenceWarning` is given if a sampler fails its checks, and an
-    `ExtrapolationWarning` if over 5% of a posterior lies away from the simulations.
+    `log_prob` and `sample` use adaptive importance sampling, which suits separate or curved
+    modes of up to 3 parameters, and nearly Gaussian ones of up to about 16. `nuts` suits one
+    mode of any number. Observations are checked as by `NeuralPosterior`.
+
+    A `ConvergenceWarning` is given if a sampler fails its checks, and an `ExtrapolationWarning`
+    if over 5% of a posterior lies away from the simulations.
 
     It is a pytree, so pass it through `jit` as an argument. Traced calls cannot warn: where
     importance sampling fails they give NaN. Untraced ones are faster, since they use every
@@ -160,7 +162,7 @@ class LikelihoodPosterior(AbstractPosterior):
             start = np.asarray(self._draw(start_key, x, 256, self._fit(x))[0])
         # Neighbours may be repeats.
         start = start[..., np.arange(256).reshape(-1, 4).T.ravel(), :]
-        options = {"warmup": 100, "start": start} | options
+        options = {"warmup": 100, "start": start, **options}
         return sample_nuts(
             key, _log_likelihood, self.prior, n, context=self._model(), x_observed=x, **options
         )

@@ -108,7 +108,7 @@ def sample_nuts(
     require(0 < target_acceptance < 1, "target_acceptance must lie between 0 and 1")
     batch, observations = _observations(x_observed)
     starts = None if start is None else _stretched_starts(start, prior, batch, chains)
-    context, seed = jax.device_put(context), host_rng(key).integers(2**63)
+    context, seed = jax.device_put(context), int(host_rng(key).integers(2**63))
     blocks = math.ceil(warmup / _BLOCK), math.ceil(n / _BLOCK)
 
     def run(index: int) -> tuple[np.ndarray, int]:
@@ -282,7 +282,7 @@ def _advance(
 
     begin, move = hmc(lambda z: -_log_target(log_likelihood, prior, z, *arguments), algo="NUTS")
 
-    def step(walkers: _Walkers, keys: Array) -> tuple[_Walkers, tuple[Array, Array]]:
+    def step(walkers: _Walkers, keys: Array) -> tuple[_Walkers, Any]:
         def transition(chain: tuple) -> tuple:
             state = begin(
                 ParamInfo(*chain[1:]),
@@ -305,7 +305,8 @@ def _advance(
         return _Walkers(*chains, log_step), (chains[0], diverged)  # type: ignore[call-arg]
 
     keys = jax.random.split(jax.random.key(seed), (_BLOCK, len(walkers.point)))
-    walkers, (points, diverged) = jax.lax.scan(step, walkers, keys)
+    walkers, path = jax.lax.scan(step, walkers, keys)
+    points, diverged = path
     return walkers, points, bound(prior, points), diverged
 
 

@@ -29,10 +29,7 @@ _Parts: TypeAlias = tuple[Flow, Prior, Conditioning, Any]
 
 
 class AbstractPosterior(eqx.Module):
-    """The checks on arguments that every trained posterior makes."""
-
-    prior: eqx.AbstractVar[Prior]
-    x_range: eqx.AbstractVar[np.ndarray | Array]
+    """The checks on arguments that every trained posterior makes, given `prior` and `x_range`."""
 
     def __hash__(self) -> int:
         # jax.jit(posterior.sample) hashes the posterior, and arrays have no hash.
@@ -41,7 +38,7 @@ class AbstractPosterior(eqx.Module):
     def __eq__(self, other: object) -> bool:
         return self is other
 
-    def _paired(self, theta: Values, x: Any) -> tuple[Any, Any]:
+    def _paired(self: Any, theta: Values, x: Any) -> tuple[Any, Any]:
         theta = self.prior.as_parameters(theta)
         if not is_traced(theta):
             require(~np.isnan(theta), "theta holds NaN")
@@ -52,7 +49,7 @@ class AbstractPosterior(eqx.Module):
         )
         return theta, x
 
-    def _observation(self, x_observed: Values) -> Any:
+    def _observation(self: Any, x_observed: Values) -> Any:
         x, features = as_floating("x_observed", x_observed), self.x_range.shape[-1]
         x = x[None] if x.ndim == 0 else x
         if x.shape[-1] != features or np.iscomplexobj(x):
