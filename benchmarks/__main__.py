@@ -16,6 +16,7 @@ TOPICS = (
     "transformer",
     "compressors",
     "flows",
+    "likelihood",
     "validation",
 )
 

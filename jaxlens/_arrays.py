@@ -15,6 +15,13 @@ Values: TypeAlias = Array | np.ndarray | np.generic | Sequence[Any] | complex | 
 _LARGEST_PIXEL = 1e30
 
 
+def whole_number(name: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> int:
+    """Check a size or a count."""
+    if not isinstance(value, int | np.integer) or not low <= value <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+    return int(value)
+
+
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer, so that its value cannot be inspected."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
@@ -72,7 +79,7 @@ def nan_unless(valid: Any, value: Array) -> Array:
 
 
 @jax.jit
-def _has_bad_pixels(maps: Array) -> Array:
+def has_bad_pixels(maps: Array) -> Array:
     return ~jnp.all(abs(maps.real) + abs(maps.imag) < _LARGEST_PIXEL)
 
 
@@ -84,7 +91,7 @@ def require_good_pixels(name: str, maps: Any) -> None:
     if is_traced(maps):
         return
     with jax.ensure_compile_time_eval():
-        if _has_bad_pixels(maps):
+        if has_bad_pixels(maps):
             raise ValueError(
                 f"{name} holds NaN, infinite, UNSEEN or masked values: "
                 "give a mask that excludes them, or fill them"

@@ -61,7 +61,7 @@ class RedshiftDistribution(eqx.Module):
             abs(weights).sum(-1) <= 1 + 2 * _NEGATIVE_FRACTION,
             f"weights has a bin with over {_NEGATIVE_FRACTION:.0%} of negative weight",
         )
-        cells = _cells_between(z) if cells is None else as_real("cells", cells)
+        cells = cells_between(z) if cells is None else as_real("cells", cells)
         if cells.shape != (2, z.size):
             raise ValueError(f"cells must have shape {(2, z.size)}, not {cells.shape}")
         valid &= require(cells[0] <= cells[1], "cells must be rows of lower and upper limits")
@@ -137,7 +137,7 @@ def as_sources(sources: RedshiftDistribution | Values) -> tuple[Any, Any, Any]:
     return z.reshape(-1), np.eye(z.size, dtype=z.dtype), valid
 
 
-def _cells_between(z: Any) -> Any:
+def cells_between(z: Any) -> Any:
     """Cells that meet half way between nodes; those at the ends are symmetric."""
     gap = np.clip(np.arange(z.size) + np.array([[-1], [0]]), 0, max(z.size - 2, 0))
     steps = z[np.minimum(gap + 1, z.size - 1)] - z[gap]

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
-from jaxlens._arrays import Values, as_floating, is_traced
+from jaxlens._arrays import Values, as_floating, is_traced, whole_number
 from jaxlens.geometry.rings import take
-from jaxlens.geometry.sphere import _whole_number
 
 
 class FacePlan(eqx.Module):
@@ -50,7 +49,7 @@ class FacePlan(eqx.Module):
     def __init__(self, nside: Any, mask: Values | None = None, count: Any = None) -> None:
         import healpy
 
-        self.nside = nside = _whole_number("nside", nside, 1, 8192)
+        self.nside = nside = whole_number("nside", nside, 1, 8192)
         if is_traced(mask):
             raise ValueError("mask is traced: build the plan outside jit and pass it in")
         face, y, x = np.indices((12, nside, nside), sparse=True)
@@ -64,7 +63,7 @@ class FacePlan(eqx.Module):
         touched = np.count_nonzero(covered)
         if not touched:
             raise ValueError("mask is zero everywhere")
-        count = touched if count is None else _whole_number("count", count, 1, 12)
+        count = touched if count is None else whole_number("count", count, 1, 12)
         if count > touched:
             raise ValueError(f"count is {count}, but mask touches only {touched} faces")
         faces = np.argsort(-covered, kind="stable")[:count]

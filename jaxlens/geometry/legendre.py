@@ -90,7 +90,7 @@ def block_shapes(theta: np.ndarray, spin: int, lmax: int, dtype: np.dtype) -> li
     return shapes
 
 
-def _step(value: Any, rise: Any, coefficients: Any, versine: Any) -> tuple[Any, Any]:
+def next_degree(value: Any, rise: Any, coefficients: Any, versine: Any) -> tuple[Any, Any]:
     """Advance by one degree, in NumPy or JAX.
 
     The state is a value and its rise over the previous degree, and the variable
@@ -101,8 +101,8 @@ def _step(value: Any, rise: Any, coefficients: Any, versine: Any) -> tuple[Any, 
     return value + rise, rise
 
 
-def _coefficients(shape: BlockShape, ell: np.ndarray) -> np.ndarray:
-    """Those of `_step` from `ell (..., m)`, shaped `(..., 3, m, function, 1)`.
+def recurrence_coefficients(shape: BlockShape, ell: np.ndarray) -> np.ndarray:
+    """Those of `next_degree` from `ell (..., m)`, shaped `(..., 3, m, function, 1)`.
 
     They are zero below the lowest degree of an order, so that its value waits there.
     """
@@ -145,7 +145,9 @@ def _recur(shape: BlockShape, out: np.ndarray, *, stored: bool) -> None:
     rise = np.zeros_like(value)
     run_up = max(-(-int((shape.first_ell - shape.m).max()) // SEGMENT), 0)
     degrees = np.arange(-run_up * SEGMENT, shape.segments * SEGMENT).reshape(-1, SEGMENT, 1)
-    for segment, steps in enumerate(_coefficients(shape, shape.first_ell + degrees), -run_up):
+    for segment, steps in enumerate(
+        recurrence_coefficients(shape, shape.first_ell + degrees), -run_up
+    ):
         # Powers of two are kept apart, as sin(theta)^m underflows even float64.
         shift = np.frexp(abs(value) + abs(rise))[1]
         value, rise, exponent = np.ldexp(value, -shift), np.ldexp(rise, -shift), exponent + shift
@@ -156,7 +158,7 @@ def _recur(shape: BlockShape, out: np.ndarray, *, stored: bool) -> None:
         for j, coefficients in enumerate(steps, segment * SEGMENT):
             if stored and 0 <= j < 2 * shape.depth:
                 np.multiply(value, scales[j % 2], out=out[:, j % 2, j // 2], casting="same_kind")
-            value, rise = _step(value, rise, coefficients, versine)
+            value, rise = next_degree(value, rise, coefficients, versine)
 
 
 class LegendreBlock(eqx.Module):
@@ -218,10 +220,10 @@ class LegendreBlock(eqx.Module):
         def two_degrees(j: Any, carried: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             table, even, rise = carried
             steps = jax.lax.dynamic_slice_in_dim(coefficients, 2 * j, 2, axis=1)
-            odd, rise = _step(even, rise, jnp.unstack(steps[:, 0], axis=1), versine)
+            odd, rise = next_degree(even, rise, jnp.unstack(steps[:, 0], axis=1), versine)
             both = jnp.stack([even, odd * signs], axis=1)
             table = jax.lax.dynamic_update_index_in_dim(table, both, j, 3)
-            return table, *_step(odd, rise, jnp.unstack(steps[:, 1], axis=1), versine)
+            return table, *next_degree(odd, rise, jnp.unstack(steps[:, 1], axis=1), versine)
 
         table = jnp.empty((orders, 2, segments, SEGMENT // 2, functions, rings), states.dtype)
         table, *_ = jax.lax.fori_loop(
@@ -247,5 +249,5 @@ def tabulate(shape: BlockShape, dtype: np.dtype, *, stored: bool) -> tuple[np.nd
     if stored:
         return values.reshape(orders, 2, length, -1), None, versine
     offsets = np.arange(length * SEGMENT).reshape(length, SEGMENT, 1)
-    steps = _coefficients(shape, shape.first_ell + offsets).transpose(3, 1, 2, 0, 4, 5)
+    steps = recurrence_coefficients(shape, shape.first_ell + offsets).transpose(3, 1, 2, 0, 4, 5)
     return values, steps.astype(dtype, order="C"), versine

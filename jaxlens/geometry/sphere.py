@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact, Int
 
-from jaxlens._arrays import complex_dtype, real_dtype
+from jaxlens._arrays import complex_dtype, real_dtype, whole_number
 from jaxlens.geometry import legendre, rings
 from jaxlens.geometry.base import Geometry
 from jaxlens.geometry.sphere_transform import transform
@@ -61,8 +61,8 @@ class Sphere(Geometry):
         *,
         memory_gb: float | int = 3.8,
     ) -> None:
-        self.nside = nside = _whole_number("nside", nside, 1, 8192)
-        self.lmax = lmax = _whole_number(
+        self.nside = nside = whole_number("nside", nside, 1, 8192)
+        self.lmax = lmax = whole_number(
             "lmax", 2 * nside if lmax is None else lmax, 0, 3 * nside - 1
         )
         if np.ndim(spins) != 1 or not set(spins) <= {0, 2}:
@@ -73,7 +73,9 @@ class Sphere(Geometry):
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise ValueError("dtype is float64, but JAX is in 32-bit mode: enable jax_enable_x64")
         with jax.ensure_compile_time_eval():
-            self.zones = _build_zones(nside, lmax, sorted(set(spins), reverse=True), dtype, memory_gb)
+            self.zones = _build_zones(
+                nside, lmax, sorted(set(spins), reverse=True), dtype, memory_gb
+            )
             self.layout = Layout(lmax)
             self.degree = jax.device_put(np.triu_indices(lmax + 1)[1].astype(np.int32))
             tables = _gauss_legendre(lmax)
@@ -120,7 +122,7 @@ class Sphere(Geometry):
     ) -> Complex[Array, "..."]:
         """Analyse maps by quadrature and then Jacobi iteration, as healpy does."""
         steps = DEFAULT_ITERATIONS if iterations is None else iterations
-        steps = _whole_number("iterations", steps, 0, 1000)
+        steps = whole_number("iterations", steps, 0, 1000)
         fields = 1 + spin // 2
         flat = maps.reshape(-1, *self.pixel_shape)
         # The adjoint counts each m > 0 twice, once for -m.
@@ -207,12 +209,6 @@ class Sphere(Geometry):
         )
         result = self._defined_part(result, spin) if adjoint else result
         return result.astype(complex_dtype(precision) if adjoint or spin else precision)
-
-
-def _whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if not isinstance(value, int | np.integer) or not low <= value <= high:
-        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
-    return int(value)
 
 
 def _build_zones(

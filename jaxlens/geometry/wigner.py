@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxlens.geometry.legendre import BlockShape, _coefficients, _step
+from jaxlens.geometry.legendre import BlockShape, next_degree, recurrence_coefficients
 
 
 def wigner_d(lmax: int, m: int, n: int, cos_theta: np.ndarray) -> np.ndarray:
@@ -26,12 +26,12 @@ def wigner_d(lmax: int, m: int, n: int, cos_theta: np.ndarray) -> np.ndarray:
     m, n = abs(m), (-n if m < 0 else n)
     x, ell, first = np.asarray(cos_theta, float), np.arange(lmax + 1), max(m, abs(n))
     shape = BlockShape(np.empty(0), np.array([m]), 0, abs(n), lmax)
-    steps = _coefficients(shape, ell[:, None])[..., 0, int(n > 0), 0]
+    steps = recurrence_coefficients(shape, ell[:, None])[..., 0, int(n > 0), 0]
     mu, nu = abs(m - n), abs(m + n)
     value = math.sqrt(math.comb(mu + nu, mu) * (2 * first + 1))
     value = value * ((1 - x) / 2) ** (mu // 2) * ((1 + x) / 2) ** (nu // 2)
     table, rise, versine = np.zeros((lmax + 1, x.size)), np.zeros_like(x), 1 - x
     for degree in range(first, lmax + 1):
         np.multiply(value, 1 / math.sqrt(2 * degree + 1), out=table[degree])
-        value, rise = _step(value, rise, steps[degree], versine)
+        value, rise = next_degree(value, rise, steps[degree], versine)
     return table

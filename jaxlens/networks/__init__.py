@@ -9,7 +9,8 @@ from jaxlens.networks.ensembles import (
     map_members,
     train_ensemble,
 )
-from jaxlens.networks.flows import Flow
+from jaxlens.networks.flows import Flow, MaskedAutoregressiveFlow
+from jaxlens.networks.mixture import MixtureDensity
 from jaxlens.networks.training import History, initialise, train
 from jaxlens.networks.transformer import Prediction, ShearTransformer, transformer_loss
 
@@ -17,6 +18,8 @@ __all__ = [
     "Compressor",
     "Flow",
     "History",
+    "MaskedAutoregressiveFlow",
+    "MixtureDensity",
     "Prediction",
     "ShearTransformer",
     "Standardiser",

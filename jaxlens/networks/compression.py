@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxlens._arrays import Values, as_floating, require
-from jaxlens.geometry.sphere import _whole_number
+from jaxlens._arrays import Values, as_floating, require, whole_number
 from jaxlens.networks.cnn import FaceNetworks, Pyramid, count_moments
 from jaxlens.networks.compressor import (
     Compressor,
@@ -173,11 +172,11 @@ def fit_cnn_compressor(
         raise ValueError(f"sky_fraction must be {count} positive numbers, not {weights}")
     octaves = (max(ny, nx, 2) - 1).bit_length()
     layers = {
-        "modes": _whole_number("modes", min(channels, 4) if modes is None else modes, 1, channels),
-        "levels": _whole_number(
+        "modes": whole_number("modes", min(channels, 4) if modes is None else modes, 1, channels),
+        "levels": whole_number(
             "levels", max(octaves - 2, 1) if levels is None else levels, 1, octaves
         ),
-        "kernel": _whole_number("kernel", kernel, 2, 16),
+        "kernel": whole_number("kernel", kernel, 2, 16),
     }
     require(kernel % 2 == 0, f"kernel must be even, not {kernel}")
     split_key, adapt_key, network_key, train_key = jax.random.split(key, 4)
@@ -271,8 +270,8 @@ def _regress(x: np.ndarray, design: _Design) -> tuple[Any, ...]:
 def _networks(
     key: Array, network: Callable, design: _Design, members: int, shared_trunk: bool, sizes: dict
 ) -> Any:
-    members = _whole_number("members", members, 1, 1024)
-    sizes = {name: _whole_number(name, size, 1, 2**20) for name, size in sizes.items()}
+    members = whole_number("members", members, 1, 1024)
+    sizes = {name: whole_number(name, size, 1, 2**20) for name, size in sizes.items()}
     parameters = design.unit.shape[1]
     outputs = parameters if shared_trunk else 1
     targets = np.tile(np.arange(parameters, dtype=np.int32), members).reshape(-1, outputs)

@@ -21,7 +21,7 @@ from jaxlens.geometry import Patch
 _EDGE_TOLERANCE = 1e-6
 
 #: A bound on a sum's rounding error, in epsilons of the sum of its terms' moduli.
-_ROUNDING = 8
+ROUNDING = 8
 
 
 class PatchPairSums(eqx.Module):
@@ -72,30 +72,34 @@ class PatchPairSums(eqx.Module):
     def of_shear(self, gamma: Array, weights: Array) -> tuple[Array, Array]:
         """Sum w w' (tt + xx) and w w' (tt - xx)."""
         g1, g2 = (self._transform(part * weights) for part in (gamma.real, gamma.imag))
-        power1, power2 = _products(g1, g1), _products(g2, g2)
-        odd = _binned(_products(g1, _quadrature(g2)), self.sin4)
+        power1, power2 = bin_products(g1, g1), bin_products(g2, g2)
+        odd = _binned(bin_products(g1, _quadrature(g2)), self.sin4)
         plus = _binned(power1 + power2, self.count)
         minus = _binned(power1 - power2, self.cos4) + odd + odd.swapaxes(-2, -3)
-        return _by_pair(plus), _by_pair(minus)
+        return by_pair(plus), by_pair(minus)
 
     def of_weights(self, weights: Array) -> tuple[Array, Array]:
         """Sum w w', which is exactly zero where no pair exists, and w w' times separation."""
         modes = self._transform(weights)
-        power = _products(modes, modes)
+        power = bin_products(modes, modes)
         weight = _binned(power, self.count)
         own_power = functools.reduce(jnp.add, (m * m for m in modes))
         size = jnp.sqrt(_binned(own_power, abs(self.count)))
-        noise = _ROUNDING * jnp.finfo(size.dtype).eps * _products([size], [size])
+        noise = ROUNDING * jnp.finfo(size.dtype).eps * bin_products([size], [size])
         weight = jnp.where(weight <= noise, 0, weight)
-        return _by_pair(weight), _by_pair(_binned(power, self.separation))
+        return by_pair(weight), by_pair(_binned(power, self.separation))
 
     def _transform(self, maps: Array) -> list[Array]:
         """The cos-cos, cos-sin, sin-cos and sin-sin coefficients, each `(kx, ..., bin, ky)`.
 
         In this order, every product runs along last axes, so nothing is transposed.
         """
-        halves = [_inner(waves, maps) for waves in self.waves_x.astype(maps.dtype)]
-        return [_inner(half, waves) for waves in self.waves_y.astype(maps.dtype) for half in halves]
+        halves = [inner_products(waves, maps) for waves in self.waves_x.astype(maps.dtype)]
+        return [
+            inner_products(half, waves)
+            for waves in self.waves_y.astype(maps.dtype)
+            for half in halves
+        ]
 
 
 def _cos_and_sin(k: np.ndarray, position: np.ndarray) -> np.ndarray:
@@ -109,11 +113,11 @@ def _quadrature(modes: list[Array]) -> list[Array]:
     return [ss, -sc, -cs, cc]
 
 
-def _inner(first: Array, second: Array) -> Array:
+def inner_products(first: Array, second: Array) -> Array:
     return jnp.tensordot(first, second, (-1, -1), precision="highest")
 
 
-def _products(first: list[Array], second: list[Array]) -> Array:
+def bin_products(first: list[Array], second: list[Array]) -> Array:
     """The sum of the terms' outer products over the bins, their last axis but one."""
     terms = (f[..., :, None, :] * g[..., None, :, :] for f, g in zip(first, second, strict=True))
     return functools.reduce(jnp.add, terms)
@@ -126,7 +130,7 @@ def _binned(power: Array, kernel: Array) -> Array:
     return jnp.tensordot(jnp.ones(len(rows), rows.dtype), rows, 1, precision="highest")
 
 
-def _by_pair(sums: Array) -> Array:
+def by_pair(sums: Array) -> Array:
     """Turn `(..., bin, bin, angle)` into `(..., pair, angle)`."""
     first, second = np.triu_indices(sums.shape[-2])
     return sums[..., first, second, :]

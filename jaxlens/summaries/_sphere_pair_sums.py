@@ -20,7 +20,7 @@ from jaxlens.geometry import Sphere
 from jaxlens.geometry.base import ARCMIN
 from jaxlens.geometry.wigner import wigner_d
 from jaxlens.summaries._cross_spectra import cross_spectra
-from jaxlens.summaries._pair_sums import _ROUNDING, _by_pair, _inner, _products
+from jaxlens.summaries._pair_sums import ROUNDING, bin_products, by_pair, inner_products
 
 #: The least lower edge and width of a bin that the band limit resolves, in radians times lmax.
 NEAREST, NARROWEST = 8.0, 1.5
@@ -89,7 +89,7 @@ class SpherePairSums(eqx.Module):
         # What the band's upper half holds, beyond self-pairs, gauges what the cut has lost.
         upper = jnp.broadcast_to(2 * self.sky.spectrum_ell >= self.sky.lmax, spectra.shape)
         lost = jnp.where(upper, jnp.minimum(abs(spectra), abs(spectra - own / (4 * np.pi))), 0)
-        rounding = _ROUNDING * jnp.finfo(own.dtype).eps
+        rounding = ROUNDING * jnp.finfo(own.dtype).eps
         noise = _binned(_MARGIN * lost + rounding * abs(spectra), rounding * own, abs(self.count))
         return jnp.where(weight <= noise, 0, weight), _binned(spectra, own, self.separation)
 
@@ -136,8 +136,10 @@ def _near_separations(sky: Sphere, edges: np.ndarray, reach: float) -> tuple[np.
 
 def _self_pairs(*parts: Array) -> Array:
     """Sum the products of real maps `(..., bin, npix)`, part by part, into `(..., bin, bin, 1)`."""
-    return _products(list(parts), list(parts)).sum(-1, keepdims=True)
+    return bin_products(list(parts), list(parts)).sum(-1, keepdims=True)
 
 
 def _binned(spectra: Array, own: Array, kernel: Array) -> Array:
-    return _by_pair(_inner(jnp.concatenate([spectra, own], -1), kernel.astype(spectra.dtype)))
+    return by_pair(
+        inner_products(jnp.concatenate([spectra, own], -1), kernel.astype(spectra.dtype))
+    )

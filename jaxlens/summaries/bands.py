@@ -15,7 +15,7 @@ from jaxlens.cosmology.parameters import as_real
 from jaxlens.geometry import Geometry, Patch, Sphere
 from jaxlens.geometry._weights import as_slices, require_good_where
 from jaxlens.summaries._cross_spectra import group_products
-from jaxlens.summaries.correlation import _as_pair_weights
+from jaxlens.summaries.correlation import as_pair_weights
 
 SCALAR, CROSS, SHEAR = ("tt",), ("te", "tb"), ("ee", "eb", "be", "bb")
 #: The most modes in one matrix product.
@@ -125,7 +125,7 @@ def band_powers(
         (10, 2)
     """
     maps = as_slices(gamma, plan.geometry)
-    mask = None if weights is None else _as_pair_weights(weights, maps, plan.geometry)
+    mask = None if weights is None else as_pair_weights(weights, maps, plan.geometry)
     require_good_where(maps, np.ones((1,) * maps.ndim, np.float32) if mask is None else mask)
     return _band_powers(maps, mask, plan, iterations, rescale)
 

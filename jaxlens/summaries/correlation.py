@@ -157,12 +157,12 @@ def shear_correlation(
     maps = as_slices(gamma, plan.geometry, spin=2)
     if maps.dtype.itemsize > 2 * plan.sums.dtype.itemsize:
         raise ValueError("gamma is complex128, but plan was built without float64 tables")
-    weights = _as_pair_weights(weights, maps, plan.geometry)
+    weights = as_pair_weights(weights, maps, plan.geometry)
     require_good_where(maps, weights)
     return _shear_correlation(maps, weights, plan)
 
 
-def _as_pair_weights(weights: Values | None, gamma: Any, geometry: Geometry) -> Any:
+def as_pair_weights(weights: Values | None, gamma: Any, geometry: Geometry) -> Any:
     """Weights with the rank of `gamma`."""
     axes = len(geometry.pixel_shape)
     if weights is None:

@@ -13,12 +13,12 @@ from jaxlens._arrays import (
     as_floating,
     is_traced,
     require,
+    whole_number,
 )
 from jaxlens.geometry import Geometry, Patch, Sphere
 from jaxlens.geometry._sampling import MapSampler, RingSampler, build_sampler
 from jaxlens.geometry._weights import as_weights
 from jaxlens.geometry.base import ARCMIN
-from jaxlens.geometry.sphere import _whole_number
 from jaxlens.summaries._peak_search import neighbourhoods
 
 #: The eight top-hat radii of the DES paper.
@@ -68,9 +68,9 @@ class PeakPlan(eqx.Module):
         radii = _as_radii(radii_arcmin, geometry)
         self.geometry = geometry
         self.radii_arcmin = jax.device_put(radii)
-        self.bins = _whole_number("bins", bins, 1, 10_000)
-        self.ranges = None if ranges is None else _as_ranges(ranges, radii.size)
-        footprint, padded = _as_footprint(mask, geometry)
+        self.bins = whole_number("bins", bins, 1, 10_000)
+        self.ranges = None if ranges is None else as_ranges(ranges, radii.size)
+        footprint, padded = as_footprint(mask, geometry)
         self.footprint = jax.device_put(footprint)
         self.padded_shape = padded.shape
         self.windows = jax.device_put(_top_hats(self.field, radii * ARCMIN))
@@ -107,7 +107,7 @@ def _as_radii(radii_arcmin: Values, geometry: Geometry) -> np.ndarray:
     return radii.astype(float)
 
 
-def _as_ranges(ranges: Values, radii: int) -> Array:
+def as_ranges(ranges: Values, radii: int) -> Array:
     ends = np.asarray(as_floating("ranges", ranges))
     if ends.shape != (2,) and ends.shape[1:] != (radii, 2):
         raise ValueError(f"ranges has shape {ends.shape}, but must be (2,) or (pair, {radii}, 2)")
@@ -118,7 +118,7 @@ def _as_ranges(ranges: Values, radii: int) -> Array:
     return jax.device_put(ends)
 
 
-def _as_footprint(mask: Values | None, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+def as_footprint(mask: Values | None, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
     """The observed pixels, and the same with the padding that makes a masked patch end."""
     from scipy.fft import next_fast_len
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxlens._arrays import (
     Values,
-    _has_bad_pixels,
+    has_bad_pixels,
     is_traced,
     nan_unless,
     require,
@@ -23,7 +23,7 @@ from jaxlens.geometry import Geometry
 from jaxlens.geometry._sampling import RingSampler
 from jaxlens.lensing.kaiser_squires import convergence_modes
 from jaxlens.summaries._peak_search import neighbourhoods, peak_heights, widest_range
-from jaxlens.summaries.peak_plan import PeakPlan, _as_footprint, _as_ranges
+from jaxlens.summaries.peak_plan import PeakPlan, as_footprint, as_ranges
 
 #: Candidates are counted in this many runs, so that a byte holds each partial count.
 _RUNS = 255
@@ -109,7 +109,7 @@ def fit_peak_ranges(
         widest_range(np.concatenate(peaks), plan.bins, least * len(array))
         for peaks in zip(*found, strict=True)
     ]
-    chosen = _as_ranges(np.reshape(ranges, (*heights.shape[:2], 2)), len(plan.windows))
+    chosen = as_ranges(np.reshape(ranges, (*heights.shape[:2], 2)), len(plan.windows))
     return eqx.tree_at(lambda p: p.ranges, plan, chosen, is_leaf=lambda x: x is None)
 
 
@@ -118,7 +118,7 @@ def find_peaks(maps: Values, geometry: Geometry, mask: Values | None = None) -> 
 
     Peaks and `mask` are as in `PeakPlan`. The mask must not be traced.
     """
-    footprint, padded = _as_footprint(mask, geometry)
+    footprint, padded = as_footprint(mask, geometry)
     array = zero_outside("maps", geometry.as_maps("maps", maps, spin=0), footprint)
     places = np.unravel_index(neighbourhoods(geometry, padded), padded.shape)
     rows = np.ravel_multi_index(places, footprint.shape).astype(np.int32)
@@ -207,7 +207,7 @@ def _peak_counts(arrays: list[Array], plan: PeakPlan, iterations: Any) -> Array:
     @jax.custom_batching.sequential_vmap
     def count(maps: Array, plan: PeakPlan, edges: Array) -> Array:
         counts = _over_radii(_histogram, maps, plan, iterations, edges)
-        return nan_unless(~_has_bad_pixels(jnp.where(plan.footprint[None], maps, 0)), counts)
+        return nan_unless(~has_bad_pixels(jnp.where(plan.footprint[None], maps, 0)), counts)
 
     mocks = jax.lax.collapse(stack, 0, stack.ndim + axis)
     counts = jax.lax.map(lambda maps: count(maps, plan, edges), mocks)

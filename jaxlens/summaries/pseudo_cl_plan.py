@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens._arrays import Values, complex_dtype, is_traced, require
+from jaxlens._arrays import Values, complex_dtype, is_traced, require, whole_number
 from jaxlens.cosmology.parameters import as_real
 from jaxlens.geometry import Geometry, Patch, Sphere, windows
 from jaxlens.geometry._weights import as_weights
-from jaxlens.geometry.sphere import _whole_number
 from jaxlens.summaries import _coupling
 from jaxlens.summaries._coupling import TO_CHANNELS, Coupling
 from jaxlens.summaries.bands import (
@@ -88,8 +87,8 @@ class PseudoClPlan(eqx.Module):
         beams = _beams(geometry, ell, beam, pixel_window)
         if isinstance(geometry, Sphere):
             most = 4 * geometry.nside
-            lmax = _whole_number("mask_lmax", most if mask_lmax is None else mask_lmax, 0, most)
-            iterations = _whole_number("mask_iterations", mask_iterations, 0, 1000)
+            lmax = whole_number("mask_lmax", most if mask_lmax is None else mask_lmax, 0, most)
+            iterations = whole_number("mask_iterations", mask_iterations, 0, 1000)
             power = _coupling.sphere_mask_power(masks, lmax, iterations)
         else:
             power = _coupling.patch_mask_power(masks)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, as_floating, nan_unless, on_host, require
-from jaxlens.cosmology import RedshiftDistribution
+from jaxlens.cosmology.redshift import RedshiftDistribution, cells_between
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -67,8 +67,8 @@ def deconvolve_photoz(
 
 def cell_edges(z: Any) -> Array:
     """The bounds of the redshifts that each of two or more nodes stands for."""
-    extended = jnp.pad(z, 1, mode="reflect", reflect_type="odd")
-    return jnp.maximum((extended[1:] + extended[:-1]) / 2, 0)
+    low, high = cells_between(z)
+    return jnp.maximum(jnp.append(low, high[-1]), 0)
 
 
 def _as_redshifts(name: str, value: Values, least: int) -> tuple[Any, Any]:
