@@ -21,28 +21,26 @@ def step(title, call):
 
 def main():
     size, key = des.SIZES["full"], jax.random.key(0)
-    mocks, design = step("plan", lambda: des.Mocks(size)), Design.draw(key, 3)
-    p = design.row(0)
-    sky = step("sky, compiling", lambda: mocks.sky(key, p))
-    gamma = step("four footprints, compiling", lambda: mocks.observe(key, sky, p))
+    mocks, design = step("plan", lambda: des.Mocks(size)), Design.draw(key, 4)
+    firsts = []
+    for row, sky_key in enumerate(jax.random.split(key, 4)):
+        p, note = design.row(row), "" if row else ", compiling"
+        sky = step(f"sky{note}", lambda k=sky_key, p=p: mocks.sky(k, p))
+        mock = step(f"four footprints{note}", lambda k=sky_key, p=p, s=sky: mocks.observe(k, s, p))
+        firsts.append(mock[:1])
+    gamma = np.concatenate(firsts)
     summaries = step("plans of the summaries", lambda: des.Summaries(key, mocks, size, gamma[:1]))
-    x = []
-    for row, sky_key in enumerate(jax.random.split(key, 3)):
-        p = design.row(row)
-        sky = step("sky", lambda k=sky_key, p=p: mocks.sky(k, p))
-        gamma = step("four footprints", lambda k=sky_key, p=p, s=sky: mocks.observe(k, s, p))
-        x.append(step("their summaries", lambda g=gamma: jax.device_get(summaries(g))))
-    x = jax.tree.map(lambda *parts: np.concatenate(parts), *x)
+    x = step("summaries of four mocks", lambda: jax.device_get(summaries(gamma)))
     print({name: values.shape[1:] for name, values in x.items()})
 
-    options = {"groups": design.groups, "validation": design.groups == 2, "max_epochs": 1}
-    theta, fraction = design.table(TARGETS), summaries.faces.sky_fraction
+    options = {"validation": np.arange(4) == 3, "max_epochs": 1}
+    theta, fraction = design.table(TARGETS)[::4], summaries.faces.sky_fraction
     for name, fit, data, given in (
         ("peaks", jl.fit_mlp_compressor, [x["peaks"]], size.mlp),
         ("maps", jl.fit_cnn_compressor, [x["cnn"], fraction], size.cnn),
     ):
         trained = step(
-            f"an epoch of 8 mocks for the compressors of {name}, compiling",
+            f"a step of the compressors of {name}, compiling",
             lambda f=fit, d=data, g=given: f(key, theta, *d, **g | options),
         )
         losses = trained.history.train_loss

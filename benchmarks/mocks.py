@@ -15,7 +15,8 @@ NUISANCE = {"A_IA": 1.0, "m": np.full(4, -0.02), "source_bias": 1.0}
 def time_mocks(nside, shells):
     sphere, survey, cosmo = jl.Sphere(nside), jl.des_y3_survey(), jl.Cosmology()
     plan = jl.MockPlan(sphere, survey, jl.des_like_mask(nside), footprints=4)
-    edges = np.expm1(np.linspace(0, np.log(4), shells + 1))
+    # Edges between the cells of n(z) let the reference take each cell as a source plane.
+    edges = 0.02 * np.rint(np.expm1(np.linspace(0, np.log(4), shells + 1)) / 0.02)
     delta = np.random.default_rng(0).uniform(-0.5, 0.5, (shells, 12 * nside**2)).astype("f4")
     on_device, mask = jax.device_put(delta), np.asarray(plan.mask)
     noise = np.asarray(jl.mock_noise(jax.random.split(KEY)[1], plan)[0])

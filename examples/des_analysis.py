@@ -22,13 +22,13 @@ def simulate(key, parameters, plan, bands):
     model = jl.lognormal_model(cosmo, Z_EDGES, plan.geometry)
     shells = jl.stream_lognormal(shells_key, model, plan.geometry)
     gamma = jl.mock_shear(mock_key, cosmo, shells, Z_EDGES, plan, A_IA=A_IA, eta_IA=eta_IA)
-    spectra = jl.pseudo_cl(gamma, bands, iterations=0, noise_variance=plan.noise_variance)
+    spectra = jl.pseudo_cl(gamma, bands, iterations=0, noise_variance=plan.unclustered_variance)
     return spectra.ee.reshape(len(gamma), -1)
 
 
 def main(skies=512):
     sphere, mask = jl.Sphere(NSIDE), jl.des_like_mask(NSIDE)
-    plan = jl.MockPlan(sphere, jl.des_y3_survey(), mask, footprints=4)
+    plan = jl.MockPlan(sphere, jl.des_y3_survey(), mask, footprints=4, steady_noise=True)
     bands = jl.PseudoClPlan(sphere, mask, [8, 16, 24, 33])
     priors = [jl.des_y3_priors()[name] for name in NAMES]
     keys = jax.random.split(jax.random.key(0), 6)

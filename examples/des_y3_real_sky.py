@@ -18,9 +18,6 @@ from numpyro.distributions import Uniform
 from scipy.optimize import least_squares
 
 import jaxlens as jl
-from jaxlens.inference import fit_nle, quasi_random_design, sample_nuts
-from jaxlens.summaries.theory import TheoryCorrelationPlan, theory_correlation
-from jaxlens.survey.des import des_y3_priors
 
 TWO_POINT = "DES-Y3_xipm_and_KiDS-1000_COSEBIs_2.0_300.0.fits"
 #: Table 3 of arXiv:2403.02314: the mean, and the distances to the 68% limits.
@@ -28,7 +25,7 @@ PAPER = {"Omega_m": (0.303, 0.040, 0.051), "S8": (0.813, 0.020, 0.029)}
 PAPER_W0_LIMIT = -0.707
 
 #: The Eisenstein-Hu spectrum does not depend on the neutrino mass.
-PRIORS = {name: prior for name, prior in des_y3_priors().items() if name != "log_m_nu"}
+PRIORS = {name: prior for name, prior in jl.des_y3_priors().items() if name != "log_m_nu"}
 PLACE = {name: index for index, name in enumerate(PRIORS)}
 #: The neural likelihood is a function of these, and marginalises the rest implicitly.
 LEARNT = ["Omega_m", "S8", "w0", "A_IA", "eta_IA"]
@@ -36,7 +33,7 @@ LEARNT = ["Omega_m", "S8", "w0", "A_IA", "eta_IA"]
 
 class Analysis(NamedTuple):
     nz: jl.RedshiftDistribution
-    plan: TheoryCorrelationPlan
+    plan: jl.TheoryCorrelationPlan
     whitening: np.ndarray  # applies the cuts, and makes the noise independent with variance 1
     observed: np.ndarray  # cut and whitened
 
@@ -61,7 +58,7 @@ def load(folder, ells_per_decade=7, merged_cells=3):
     z_edges = np.append(nz.cells[0, ::merged_cells], nz.cells[1, -1])
     nz = nz.from_histogram(z_edges, nz.weights.reshape(4, -1, merged_cells).sum(-1))
     low, high = data.edges_arcmin.T
-    plan = TheoryCorrelationPlan(np.append(np.unique(low), high.max()), ells_per_decade)
+    plan = jl.TheoryCorrelationPlan(np.append(np.unique(low), high.max()), ells_per_decade)
     return Analysis(nz, plan, whitening, whitening @ data.vector)
 
 
@@ -69,12 +66,11 @@ def predict(theta, analysis, nodes=40, power=None):
     """The whitened xi+- for one vector of the parameters in `PRIORS`."""
     p = dict(zip(PRIORS, theta, strict=True))
     m, dz = (jnp.stack([p[f"{name}_{i}"] for i in "1234"]) for name in ("m", "dz"))
-    sigma8, Omega_b = p["S8"] * (0.3 / p["Omega_m"]) ** 0.5, p["Omega_b_h2"] / p["h"] ** 2
-    cosmo = jl.Cosmology(p["Omega_m"], sigma8, p["w0"], p["h"], Omega_b, p["n_s"])
+    cosmo = jl.des_y3_cosmology(p)
     options = {"A_IA": p["A_IA"], "eta_IA": p["eta_IA"], "nodes": nodes, "power": power}
     spectra = jl.convergence_spectra(cosmo, analysis.plan.ell, analysis.nz.shift(dz), **options)
     bias = jnp.outer(1 + m, 1 + m)[np.triu_indices(4)]
-    xi = theory_correlation(bias[:, None] * spectra, analysis.plan)
+    xi = jl.theory_correlation(bias[:, None] * spectra, analysis.plan)
     return jnp.matmul(analysis.whitening, xi.vector, precision="highest")
 
 
@@ -121,7 +117,7 @@ def by_nuts(key, analysis, draws=500):
     """
     priors = PRIORS | {"A_IA": Uniform(-11.0, 11.0)}  # holds every allowed amplitude
     options = {"context": analysis, "warmup": 150, "vectorise": False, "progress": True}
-    chains = sample_nuts(key, log_likelihood, list(priors.values()), draws, **options)
+    chains = jl.sample_nuts(key, log_likelihood, list(priors.values()), draws, **options)
     print(
         f"NUTS: R-hat at most {chains.r_hat.max():.3f}, effective samples at least "
         f"{chains.ess.min():.0f}, {chains.divergences} divergences"
@@ -132,7 +128,7 @@ def by_nuts(key, analysis, draws=500):
 def by_nle(key, analysis, simulations=2**15, lost_chi2=0.1):
     """Simulate the data with the published covariance, and learn their likelihood."""
     design_key, noise_key, fit_key, sample_key = jax.random.split(key, 4)
-    theta = quasi_random_design(design_key, list(PRIORS.values()), simulations)
+    theta = jl.quasi_random_design(design_key, list(PRIORS.values()), simulations)
     signal = np.float64(predict_rows(theta, analysis))
     # The noise is white, so only directions in which the signal varies carry information.
     variance, directions = np.linalg.eigh(np.cov(signal.T))
@@ -140,15 +136,8 @@ def by_nle(key, analysis, simulations=2**15, lost_chi2=0.1):
     print(f"NLE: {basis.shape[1]} modes hold all but a mean chi^2 of {lost_chi2}")
     x = (signal + np.asarray(jax.random.normal(noise_key, signal.shape))) @ basis
     theta = theta[:, [PLACE[name] for name in LEARNT]]
-    posterior = fit_nle(fit_key, theta, x, [PRIORS[name] for name in LEARNT], progress=True)
+    posterior = jl.fit_nle(fit_key, theta, x, [PRIORS[name] for name in LEARNT], progress=True)
     return np.asarray(posterior.sample(sample_key, analysis.observed @ basis, 8000))
-
-
-def interval(samples):
-    """The mean, and the distances from it to the ends of the narrowest 68% interval."""
-    ordered, inside = np.sort(samples), round(0.68 * len(samples))
-    first = np.argmin(ordered[inside:] - ordered[:-inside])
-    return samples.mean(), ordered[first + inside] - samples.mean(), samples.mean() - ordered[first]
 
 
 def report(posteriors):
@@ -157,7 +146,8 @@ def report(posteriors):
     print(f"{'':6}{'Omega_m':22}{'S8':22}{'w0 (68%)':10}offsets / sigma")
     print(f"{'paper':5}", *(f"{layout(*row):21}" for row in PAPER.values()), f"< {PAPER_W0_LIMIT}")
     for method, samples in posteriors.items():
-        rows = np.array([interval(column) for column in samples.T[:2]])
+        limits = jl.credible_intervals(samples[:, :2])
+        rows = np.array([(x.mean, x.upper - x.mean, x.mean - x.lower) for x in limits])
         published = np.array(list(PAPER.values()))
         offsets[method] = (rows[:, 0] - published[:, 0]) / published[:, 1:].mean(1)
         cells = [f"{layout(*row):21}" for row in rows]

@@ -35,7 +35,7 @@ _SHELL_NODES = 4
 #: The share of a spectrum that may come from beyond a `PowerTable`'s wavenumbers.
 _EXTRAPOLATED_SHARE = 0.01
 #: A cell of n(z) wider than this, over 1 + z, is a source plane and not part of a density.
-_WIDEST_CELL = 0.15
+WIDEST_CELL = 0.15
 #: The share of the integral of n(z)^2 that may lie in structure finer than the quadrature.
 _UNRESOLVED_SHARE = 1 / 3
 
@@ -232,13 +232,13 @@ def _as_cells(sources: RedshiftDistribution | Values, occupied: Any) -> tuple[An
     """The cells of an n(z), and whether they make a density."""
     message = (
         "intrinsic alignments need a density of galaxies, but sources holds planes: give a "
-        f"RedshiftDistribution whose cells have widths between 0 and {_WIDEST_CELL} (1 + z)"
+        f"RedshiftDistribution whose cells have widths between 0 and {WIDEST_CELL} (1 + z)"
     )
     if not isinstance(sources, RedshiftDistribution):
         raise ValueError(message)
     cells = as_real("sources.cells", sources.cells)
     width = (cells[1] - cells[0]) / (1 + on_host(sources.z))
-    return cells, require((width > 0) & (width <= _WIDEST_CELL) | ~occupied, message)
+    return cells, require((width > 0) & (width <= WIDEST_CELL) | ~occupied, message)
 
 
 def _as_multipoles(ell: Values) -> tuple[Any, Any]:

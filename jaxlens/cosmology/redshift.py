@@ -27,7 +27,7 @@ class RedshiftDistribution(eqx.Module):
             negative weights are kept, up to 5% of a bin's total.
         cells: `(2, len(z))`: the lowest and highest redshift of the galaxies that
             each node stands for. By default cells meet half way between nodes.
-            Only the spectra of intrinsic alignments, which need a density, use them.
+            Intrinsic alignments and source clustering, which need a density, use them.
 
     Attributes:
         z: `(nodes,)`.

@@ -70,7 +70,7 @@ def apply_pixel_window(
 ) -> Inexact[Array, "..."]:
     """Turn point samples of a field into its averages over the pixels.
 
-    Nothing else in the library applies a window. Maps made by counting particles
+    Nothing in the library applies a window unasked. Maps made by counting particles
     or galaxies in pixels have it already.
 
     Args:

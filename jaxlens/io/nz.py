@@ -63,6 +63,7 @@ def read_nz(
         with reading(path) as file:
             if is_fits(file):
                 require(len(paths) == 1, "a FITS file holds all its bins, so give it alone")
+                require(not density, "a 2point file holds the number in each cell, not dn/dz")
                 return _read_fits(file, name)
             require(name is None, "it is text, so has no tables to choose by name")
             parts.append(_read_text(file, z_column, density))

@@ -4,6 +4,7 @@ from jaxlens.simulate.baryons import baryon_suppression
 from jaxlens.simulate.gaussian import correlated_gaussian_fields, gaussian_fields
 from jaxlens.simulate.shells import (
     LognormalModel,
+    LognormalStream,
     draw_lognormal,
     gaussian_shells,
     lognormal_model,
@@ -14,6 +15,7 @@ from jaxlens.simulate.shells import (
 
 __all__ = [
     "LognormalModel",
+    "LognormalStream",
     "baryon_suppression",
     "correlated_gaussian_fields",
     "draw_lognormal",

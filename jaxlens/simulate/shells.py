@@ -1,7 +1,7 @@
 """Gaussian and lognormal shells: a stand-in for N-body lightcones."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -41,6 +41,27 @@ class LognormalModel(eqx.Module):
     shift: Any
     window: Any
     grid: tuple[Any, ...] = eqx.field(static=True)
+
+
+class LognormalStream(eqx.Module):
+    """A function from the index of a shell, which may be traced, to its overdensity."""
+
+    key: Array
+    model: LognormalModel
+    geometry: Geometry
+
+    def __len__(self) -> int:
+        return len(self.model.shift)
+
+    def __call__(self, index: Any) -> Float[Array, "..."]:
+        """Draw one shell; NaN beyond the last."""
+        model = self.model
+        amplitude, variance, shift = (
+            jnp.take(x, jnp.reshape(index, 1), axis=0, mode="fill")
+            for x in (model.amplitude, model.variance, model.shift)
+        )
+        shell = LognormalModel(amplitude, variance, shift, model.window, model.grid)
+        return _draw_lognormal(jax.random.fold_in(self.key, index), shell, self.geometry, ())[0]
 
 
 def lognormal_model(
@@ -115,15 +136,14 @@ def draw_lognormal(
     return _draw_lognormal(key, model, geometry, as_shape(shape))
 
 
-def stream_lognormal(key: Array, model: LognormalModel, geometry: Geometry) -> Callable:
+def stream_lognormal(key: Array, model: LognormalModel, geometry: Geometry) -> LognormalStream:
     """Draw a `lognormal_model` one shell at a time, so that no lightcone is ever held.
 
     Returns:
-        A function from the index of a shell to its overdensity, as `trace_sky` takes.
-        It is a pytree. Its phases are not those of `draw_lognormal` for the same key.
+        Shells for `mock_shear`. Their phases are not those of `draw_lognormal` for the key.
     """
     _check_model(model, geometry)
-    return jax.tree_util.Partial(_draw_shell, key, model, geometry)
+    return LognormalStream(key, model, geometry)
 
 
 def lognormal_shells(
@@ -227,15 +247,6 @@ def _draw_lognormal(
         return delta
     modes = geometry.to_harmonic(delta, iterations=0)
     return geometry.from_harmonic(filtered(modes, model.window, geometry))
-
-
-def _draw_shell(key: Array, model: LognormalModel, geometry: Geometry, index: Any) -> Array:
-    amplitude, variance, shift = (
-        jnp.take(x, jnp.reshape(index, 1), axis=0, mode="fill")
-        for x in (model.amplitude, model.variance, model.shift)
-    )
-    shell = LognormalModel(amplitude, variance, shift, model.window, model.grid)
-    return _draw_lognormal(jax.random.fold_in(key, index), shell, geometry, ())[0]
 
 
 @jax.jit

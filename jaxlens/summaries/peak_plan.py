@@ -108,6 +108,7 @@ def _as_radii(radii_arcmin: Values, geometry: Geometry) -> np.ndarray:
 
 
 def as_ranges(ranges: Values, radii: int) -> Array:
+    """Check the ends of the histograms."""
     ends = np.asarray(as_floating("ranges", ranges))
     if ends.shape != (2,) and ends.shape[1:] != (radii, 2):
         raise ValueError(f"ranges has shape {ends.shape}, but must be (2,) or (pair, {radii}, 2)")

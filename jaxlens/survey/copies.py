@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from typing import Any
 
 import equinox as eqx
@@ -10,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact
 
-from jaxlens._arrays import Values, require
+from jaxlens._arrays import Values, as_floating, require
 from jaxlens.geometry import Geometry, Sphere
 from jaxlens.geometry._weights import as_weights
 
 #: Quarter turns about the pole, each with or without a half turn about the x axis.
 _ROTATIONS = tuple(itertools.product((False, True), range(4)))
+_MOST_OVERLAP = 0.02
 
 
 class Footprints(eqx.Module):
@@ -33,7 +35,8 @@ class Footprints(eqx.Module):
 
     Attributes:
         overlap: `(copy, copy)`, the share of the footprint's area that two copies have in
-            common. It is zero on the diagonal. Copies that overlap are not independent.
+            common. It is zero on the diagonal. Copies that overlap are not independent,
+            and more than 2% warns.
 
     Example:
         >>> north = np.arange(48) < 20
@@ -62,6 +65,11 @@ class Footprints(eqx.Module):
         choices = ([0, *rest] for rest in itertools.combinations(range(1, len(copies)), count - 1))
         best = min(choices, key=lambda chosen: shared[np.ix_(chosen, chosen)].sum())
         self.overlap = shared[np.ix_(best, best)]
+        if self.overlap.max() > _MOST_OVERLAP:
+            message = (
+                f"{count} footprints do not fit: two share {self.overlap.max():.0%} of their area"
+            )
+            warnings.warn(message, stacklevel=3)
         slots = np.where(inside, inside.cumsum().reshape(inside.shape) - 1, own.size)
         self.pixels, self.slots = (
             jax.device_put(x.astype(np.int32)) for x in (copies[best], slots)
@@ -69,7 +77,7 @@ class Footprints(eqx.Module):
 
     def cut(self, maps: Values) -> Inexact[Array, "..."]:
         """Turn `(..., *pixels)` into `(..., copy, *pixels)`, zero outside the footprint."""
-        array = jnp.asarray(maps)
+        array = jnp.asarray(as_floating("maps", maps))
         if array.shape[-self.slots.ndim :] != self.slots.shape:
             raise ValueError(f"maps has shape {array.shape}, but must end in {self.slots.shape}")
         return self.spread(self.gather(array))

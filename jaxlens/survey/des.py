@@ -1,12 +1,13 @@
 """The numbers of the Dark Energy Survey's Year 3 shear sample, and stand-ins for its files."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxlens._arrays import Values
-from jaxlens.cosmology import RedshiftDistribution
+from jaxlens.cosmology import Cosmology, RedshiftDistribution
 from jaxlens.survey.survey import Survey
 
 #: A and B of the factor F on a real catalogue's noise, in eq. 14 of arXiv:2403.02314.
@@ -61,6 +62,14 @@ def des_y3_priors() -> dict[str, Any]:
     }
     priors |= {f"m_{i}": Normal(*bias) for i, bias in enumerate(_SHEAR_BIASES, 1)}
     return priors | {f"dz_{i}": Normal(0.0, width) for i, width in enumerate(_SHIFT_WIDTHS, 1)}
+
+
+def des_y3_cosmology(parameters: Mapping[str, Any]) -> Cosmology:
+    """The cosmology of values that are named as in `des_y3_priors`; `log_m_nu` is optional."""
+    p = parameters
+    sigma8, Omega_b = p["S8"] * (0.3 / p["Omega_m"]) ** 0.5, p["Omega_b_h2"] / p["h"] ** 2
+    m_nu = math.e ** p.get("log_m_nu", -math.inf)
+    return Cosmology(p["Omega_m"], sigma8, p["w0"], p["h"], Omega_b, p["n_s"], m_nu)
 
 
 def des_y3_survey(nz: RedshiftDistribution | None = None, z_max: Values | None = None) -> Survey:

@@ -37,6 +37,10 @@ class MockPlan(eqx.Module):
         window: A multiplier on the shear at each `geometry.spectrum_ell`. Give shells of
             point values, such as lognormal ones, their `healpix_window` here. Shells of
             particle counts have it already.
+        steady_noise: Whether to rescale each map's noise so that source clustering leaves its
+            overall level alone. Voids are noisier, so at 7 arcmin the level otherwise rises
+            by several per cent with b sigma8. A network would learn sigma8 from that, which
+            real galaxies, whose shape dispersion is not known so well, do not allow.
         iterations: For the analysis of each shell, as in `map_to_alm`.
         allow_missing_matter: As for `lensing_weights`.
 
@@ -51,6 +55,7 @@ class MockPlan(eqx.Module):
     occupied: Array = eqx.field(repr=False)
     catalogue: ShapeCatalogue | None
     window: Any = eqx.field(repr=False)
+    steady_noise: bool = eqx.field(static=True)
     iterations: Any = eqx.field(static=True)
     allow_missing_matter: bool = eqx.field(static=True)
 
@@ -64,6 +69,7 @@ class MockPlan(eqx.Module):
         catalogue: ShapeCatalogue | None = None,
         realisations: Sequence[RedshiftDistribution] | None = None,
         window: Values | None = None,
+        steady_noise: bool = False,
         iterations: Any = 0,
         allow_missing_matter: bool = False,
     ) -> None:
@@ -89,7 +95,7 @@ class MockPlan(eqx.Module):
         self.nz = _stacked([survey.nz] if realisations is None else realisations, survey.slices)
         self.window = None if window is None else as_spectra("window", window, geometry)[0]
         require(np.ndim(self.window) <= 1, "window must be a vector")
-        self.geometry, self.catalogue = geometry, catalogue
+        self.geometry, self.catalogue, self.steady_noise = geometry, catalogue, steady_noise
         self.iterations, self.allow_missing_matter = iterations, allow_missing_matter
 
     @property
@@ -103,8 +109,12 @@ class MockPlan(eqx.Module):
         return self.footprints.spread(self.occupied)
 
     @property
-    def noise_variance(self) -> Float[Array, "bin ..."]:
-        """The variance of each component of the noise, without source clustering."""
+    def unclustered_variance(self) -> Float[Array, "bin ..."]:
+        """The variance of each component of the noise, were the sources not clustered.
+
+        It is the noise to subtract from spectra if `steady_noise` is set or the source bias
+        is zero. Otherwise use `mock_noise_variance`.
+        """
         return self.footprints.spread(self.variance * self.occupied)
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -24,6 +24,7 @@ from jaxlens._arrays import (
 from jaxlens.cosmology import Cosmology, RedshiftDistribution
 from jaxlens.cosmology.alignments import as_alignments, nla_factor
 from jaxlens.cosmology.background import as_edges
+from jaxlens.cosmology.limber import WIDEST_CELL
 from jaxlens.cosmology.parameters import as_real, common_precision
 from jaxlens.geometry.harmonic import scale_modes
 from jaxlens.lensing.born import lensing_weights, shell_kernels
@@ -95,7 +96,9 @@ def trace_sky(
     if callable(shells):
         shell = jax.eval_shape(shells, np.int32(0))
         _as_shells(jax.ShapeDtypeStruct((1, *shell.shape), shell.dtype), plan)
-        stream = shells if isinstance(shells, Partial) else Partial(shells)
+        if isinstance(shells, Sized):
+            _require_count(len(shells), weights)
+        stream = shells if isinstance(shells, Partial | eqx.Module) else Partial(shells)
     elif isinstance(shells, Iterator | np.memmap):
         return _trace_on_host(iter(shells), weights, plan)
     else:
@@ -163,8 +166,11 @@ def _weigh(
     bounds = z_edges[:-1, None] + jnp.outer(jnp.diff(z_edges), steps)
     z = (bounds[:, 1:] + bounds[:, :-1]) / 2
 
+    is_plane = nz.cells[1] - nz.cells[0] > WIDEST_CELL * (1 + nz.z)
+    cells = jnp.where(is_plane[None], nz.z[None], nz.cells)
+
     def galaxies(weights: Array, shift: Array) -> Array:
-        low, high = nz.cells[:, None, None] + shift
+        low, high = cells[:, None, None] + shift
         below = jnp.clip((bounds[..., None] - low) / jnp.maximum(high - low, _THINNEST), 0, 1)
         return jnp.matmul(jnp.diff(below, axis=1), weights, precision="highest")
 

@@ -104,6 +104,9 @@ def test_streamed_lognormal_shells_and_their_memory():
     np.testing.assert_allclose(delta[2:].var((1, 2)), variance[2:], rtol=0.25)
     assert abs(np.corrcoef(delta.reshape(16, -1)) - np.eye(16)).max() < 0.15
 
+    with pytest.raises(ValueError, match="holds 16 maps"):
+        jl.trace_sky(KEY, COSMO, stream, edges[::2], plan)
+
     def compiled(copies):
         longer = jax.tree.map(lambda x: np.repeat(x, copies, 0), model)
         arguments = jl.stream_lognormal(KEY, longer, patch), np.linspace(0, 1.5, 16 * copies + 1)
@@ -171,13 +174,39 @@ def test_gaussian_noise_follows_the_density_and_the_observed_share(sphere):
     noise = np.asarray(jax.vmap(jl.mock_noise, (0, None))(jax.random.split(KEY, 50), plan))
     area = hp.nside2pixarea(NSIDE, degrees=True) * 3600
     expected = np.outer([0.25**2 / 1, 0.3**2 / 2], 1 / (area * share[:300]))
-    np.testing.assert_allclose(plan.noise_variance[:, :300], expected, rtol=1e-5)
+    np.testing.assert_allclose(plan.unclustered_variance[:, :300], expected, rtol=1e-5)
     white = noise[..., :300] / np.sqrt(expected)
     rows = np.concatenate([white.real, white.imag], 1).transpose(1, 2, 0, 3).reshape(8, -1)
     np.testing.assert_allclose(np.cov(rows), np.eye(8), atol=0.04)
     assert not noise[..., 300:].any()
 
 
+@pytest.mark.parametrize("steady", [False, True])
+def test_clustered_noise_has_the_stated_variance(sphere, sky, steady):
+    plan = jl.MockPlan(sphere, SURVEY, np.linspace(0.2, 1, NPIX), steady_noise=steady)
+    observe = jax.vmap(lambda key: jl.observe_sky(key, sky, plan, source_bias=1.5))
+    noise = (
+        observe(jax.random.split(KEY, 200)) - jl.observe_sky(None, sky, plan, source_bias=1.5)[None]
+    )
+    variance = np.asarray(jl.mock_noise_variance(sky, plan, source_bias=1.5))
+    ratio = np.mean(abs(np.asarray(noise)) ** 2 / 2, 0) / variance
+    np.testing.assert_allclose(ratio.mean(-1), 1, atol=0.01)
+    assert ratio.std() < 1.1 / np.sqrt(200)
+    # Inverse-variance weights w give a noise level of the mean of w**2 times the variance.
+    plain = np.asarray(plan.unclustered_variance)
+    level = (variance / plain**2).sum(-1) / (1 / plain).sum(-1)
+    assert np.allclose(level, 1, rtol=1e-5) if steady else (level > 1.05).all()
+
+
+def test_source_planes_do_not_cluster(sphere):
+    planes = jl.RedshiftDistribution([0.453125, 1.359375], np.eye(2))
+    plan = jl.MockPlan(sphere, jl.Survey(planes, 1.0, 0.3))
+    sky = jl.trace_sky(KEY, COSMO, DELTA, EDGES, plan)
+    clustered, plain = (jl.observe_sky(None, sky, plan, A_IA=[1, 2], source_bias=b) for b in (1, 0))
+    assert_close(clustered, plain, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:8 footprints")
 def test_footprints_are_rotations_of_the_sky_and_of_its_shear(sphere):
     cap = np.asarray(hp.pix2vec(NSIDE, np.arange(NPIX))).T @ [0.6, 0.0, 0.8] > 0.8
     footprints = jl.Footprints(sphere, cap, 8)
@@ -190,6 +219,8 @@ def test_footprints_are_rotations_of_the_sky_and_of_its_shear(sphere):
     np.testing.assert_allclose(footprints.overlap, shared)
     assert footprints.overlap.max() > 0.1
     assert not jl.Footprints(sphere, cap, 4).overlap.any()
+    with pytest.warns(UserWarning, match="two share 100%"):
+        jl.Footprints(sphere, count=2)
 
 
 def test_four_des_footprints_fit_on_the_sky_and_the_stand_ins_are_close(data_dir):
@@ -216,7 +247,7 @@ def test_catalogue_noise_is_the_weighted_mean_of_turned_shapes(sphere, sky):
     np.testing.assert_allclose(abs(noise[..., 1, 9]), 0.2, 1e-5)
     variance = 0.125**2 + 0.15**2
     variance *= 0.81 * (1 - 0.4 * variance)
-    np.testing.assert_allclose(plan.noise_variance[0, 5], variance / 2, 1e-5)
+    np.testing.assert_allclose(plan.unclustered_variance[0, 5], variance / 2, 1e-5)
     pair = noise[..., 0, 5]
     rows = np.concatenate([pair.real, pair.imag], 1).T
     np.testing.assert_allclose(rows @ rows.T / 1000 / variance, np.eye(4), atol=0.08)

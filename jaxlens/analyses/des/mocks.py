@@ -13,11 +13,19 @@ from jaxtyping import Array
 from jaxlens._arrays import Values
 from jaxlens.analyses.des.sizes import Size
 from jaxlens.analyses.runs import shell_edges
-from jaxlens.cosmology import Cosmology, PowerTable, RedshiftDistribution, matter_power
+from jaxlens.cosmology import PowerTable, RedshiftDistribution, matter_power
 from jaxlens.geometry import Sphere, alm_to_map, healpix_window, map_to_alm
 from jaxlens.io import Shells, degrade_mask
 from jaxlens.simulate import LognormalModel, baryon_suppression, lognormal_model, stream_lognormal
-from jaxlens.survey import MockPlan, TracedSky, des_like_mask, des_y3_survey, observe_sky, trace_sky
+from jaxlens.survey import (
+    MockPlan,
+    TracedSky,
+    des_like_mask,
+    des_y3_cosmology,
+    des_y3_survey,
+    observe_sky,
+    trace_sky,
+)
 
 FOOTPRINTS = 4
 
@@ -25,13 +33,6 @@ FOOTPRINTS = 4
 FIDUCIAL = {"Omega_m": 0.29, "S8": 0.82, "w0": -0.83, "A_IA": 0.5}
 
 Parameters = Mapping[str, Any]
-
-
-def cosmology_of(p: Parameters) -> Cosmology:
-    """The cosmology of parameters named as in `des_y3_priors`."""
-    sigma8, Omega_b = p["S8"] * (0.3 / p["Omega_m"]) ** 0.5, p["Omega_b_h2"] / p["h"] ** 2
-    m_nu = math.e ** p["log_m_nu"]
-    return Cosmology(p["Omega_m"], sigma8, p["w0"], p["h"], Omega_b, p["n_s"], m_nu)
 
 
 def _per_bin(p: Parameters, name: str) -> Array:
@@ -78,6 +79,7 @@ class Mocks(eqx.Module):
             self.share,
             footprints=FOOTPRINTS,
             window=healpix_window(nside, np.arange(lmax + 1), spin=2),
+            steady_noise=True,
             allow_missing_matter=like is not None,
         )
 
@@ -99,21 +101,23 @@ class Mocks(eqx.Module):
         options = {"eta_IA": p["eta_IA"], "dz": _per_bin(p, "dz")}
         return trace_sky(key, shells.cosmology, resampled, shells.z_edges, self.plan, **options)
 
-    def observe(self, key: Array, sky: TracedSky, p: Parameters, source_bias: Any = 1.0) -> Array:
+    def observe(
+        self, key: Array | None, sky: TracedSky, p: Parameters, source_bias: Any = 1.0
+    ) -> Array:
         """Noisy `(footprint, bin, npix)`. `A_IA` and `m_i` have one value for each footprint."""
         return _observe(key, self, sky, p, source_bias)
 
     def baryonified_power(self, p: Parameters) -> PowerTable:
         """Halofit with feedback, which is held constant beyond the range of its fit."""
         k, z = np.geomspace(1e-5, 1e5, 1024), np.linspace(0, float(self.z_edges[-1]), 128)
-        power = matter_power(cosmology_of(p), k, z[:, None])
+        power = matter_power(des_y3_cosmology(p), k, z[:, None])
         suppression = baryon_suppression(np.minimum(k, 10), z[:, None])
         return PowerTable(k, z, np.multiply(power, suppression), extrapolate=True)
 
 
 @jax.jit
 def _model(mocks: Mocks, p: Parameters, power: PowerTable | None) -> LognormalModel:
-    return lognormal_model(cosmology_of(p), mocks.z_edges, mocks.sphere, power=power)
+    return lognormal_model(des_y3_cosmology(p), mocks.z_edges, mocks.sphere, power=power)
 
 
 @jax.jit
@@ -121,10 +125,12 @@ def _trace(key: Array, mocks: Mocks, p: Parameters, model: LognormalModel) -> Tr
     shells_key, nz_key = jax.random.split(key)
     shells = stream_lognormal(shells_key, model, mocks.sphere)
     options = {"eta_IA": p["eta_IA"], "dz": _per_bin(p, "dz")}
-    return trace_sky(nz_key, cosmology_of(p), shells, mocks.z_edges, mocks.plan, **options)
+    return trace_sky(nz_key, des_y3_cosmology(p), shells, mocks.z_edges, mocks.plan, **options)
 
 
 @jax.jit
-def _observe(key: Array, mocks: Mocks, sky: TracedSky, p: Parameters, source_bias: Any) -> Array:
-    options = {"A_IA": p["A_IA"], "m": _per_bin(p, "m"), "source_bias": source_bias}
+def _observe(
+    key: Array | None, mocks: Mocks, sky: TracedSky, p: Parameters, source_bias: Any
+) -> Array:
+    options = {"A_IA": p["A_IA"][:, None], "m": _per_bin(p, "m"), "source_bias": source_bias}
     return observe_sky(key, sky, mocks.plan, **options)

@@ -45,7 +45,7 @@ class Summaries(eqx.Module):
         self.peaks = fit_peak_ranges(fiducial, peaks, iterations=0)
         touched = len(FacePlan(sphere.nside, share).faces)
         self.faces = FacePlan(sphere.nside, share, min(_FACES, touched))
-        self.noise_variance = mocks.plan.noise_variance
+        self.noise_variance = mocks.plan.unclustered_variance
         self.noise_peaks = jnp.zeros(self.peaks.edges[..., 1:].size)
         self.noise_peaks = _measure(self, mock_noise(key, mocks.plan))["peaks"].mean(0)
 
