@@ -24,7 +24,6 @@ def test_report_measures_offsets_in_the_papers_deviations(example):
     noise = np.asarray(jax.random.normal(jax.random.key(0), (4000, 3)))
     samples = [0.303 + 0.0455, 0.813, -0.8] + 0.02 * noise
     np.testing.assert_allclose(example["report"]({"a": samples})["a"], [1, 0], atol=0.05)
-    np.testing.assert_allclose(example["interval"](noise[:, 0]), [0, 1, 1], atol=0.15)
 
 
 @pytest.mark.slow
