@@ -1,11 +1,12 @@
 """Neural likelihoods: their densities against NumPy, their bias, and their samplers against sbi.
 
-JAXLENS_TEST_DATA names the folder that holds `gower_street/`. sbi takes minutes, so it runs
-only with `--sbi`.
+JAXLENS_TEST_DATA names the folder that holds `gower_street/`. sbi is slow, so it runs
+only with `--sbi`, on a few observations.
 """
 
 import os
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -23,7 +24,8 @@ from jaxlens.networks.flows import MaskedAutoregressiveFlow
 from jaxlens.networks.mixture import MixtureDensity
 
 KEY = jax.random.key(0)
-DRAWS, HELD_OUT, OBSERVATIONS, SAMPLES = 5, 1000, 32, 200
+DRAWS, HELD_OUT = 5, 1000
+OBSERVATIONS, CHAINS, SAMPLES = 4, 20, 500
 
 
 def clocked(label, call):
@@ -47,14 +49,16 @@ def density(kind, plain):
     compare(f"{kind.__name__}, 512 rows", lambda: model.log_prob(*rows), rivals, rounds=3)
 
 
-def effective_rate(label, sample):
-    """Effective samples per second and per CPU second, from the scatter between two runs."""
-    first = np.asarray(sample(0))
-    second, seconds = clocked(f"{label}, {OBSERVATIONS} observations", lambda: sample(1))
-    shifts = (first - np.asarray(second)).mean(axis=1) / first.std(axis=1)
-    effective = min(2 / np.mean(shifts**2), SAMPLES)
-    print(f"  {effective:.0f} effective samples of {SAMPLES}")
-    return OBSERVATIONS * effective / seconds
+def effective_cost(label, sample):
+    """Seconds and CPU seconds for 1,000 effective samples of one observation."""
+    from numpyro.diagnostics import effective_sample_size
+
+    drawn, seconds = clocked(f"{label}, {OBSERVATIONS} observations of {SAMPLES} samples", sample)
+    chains = np.asarray(drawn, float).reshape(OBSERVATIONS, CHAINS, -1, 3)
+    effective = min(np.mean([effective_sample_size(each) for each in chains]), SAMPLES)
+    cost = 1000 * seconds / (OBSERVATIONS * effective)
+    print(f"  {effective:.0f} effective; 1,000 cost {cost[0]:.3g} s ({cost[1]:.3g} s of CPU)")
+    return cost
 
 
 def sbi_sampler(theta, x, observed):
@@ -66,19 +70,22 @@ def sbi_sampler(theta, x, observed):
     import torch
     from sbi.inference import NLE
     from sbi.utils import BoxUniform
+    from sbi.utils.tracking import TensorBoardTracker
+    from torch.utils.tensorboard import SummaryWriter
 
     theta, x, observed, low, high = (
         torch.tensor(a, dtype=torch.float32)
         for a in (theta, x, observed, reference.LOW, reference.HIGH)
     )
     torch.manual_seed(0)
-    trainer = NLE(BoxUniform(low, high), show_progress_bars=False)
-    trainer.append_simulations(theta, x).train(max_num_epochs=10)
+    with tempfile.TemporaryDirectory() as logs, SummaryWriter(logs) as writer:
+        tracker = TensorBoardTracker(writer)
+        trainer = NLE(BoxUniform(low, high), tracker=tracker, show_progress_bars=False)
+        trainer.append_simulations(theta, x).train(max_num_epochs=10)
     posterior = trainer.build_posterior()
-    chains = {"num_chains": 10, "warmup_steps": 25, "init_strategy": "proposal"}
+    chains = {"num_chains": CHAINS, "thin": 1, "warmup_steps": 10, "init_strategy": "proposal"}
 
-    def sample(seed):
-        torch.manual_seed(seed)
+    def sample():
         drawn = posterior.sample_batched((SAMPLES,), observed, show_progress_bars=False, **chains)
         return drawn.numpy().swapaxes(0, 1)
 
@@ -112,11 +119,10 @@ def gower_street(folder, against_sbi):
 
     # A new posterior remembers no observation.
     observed = held_out[:OBSERVATIONS]
-    ours = effective_rate(
-        "sample", lambda k: fit.with_prior(prior).sample(jax.random.key(k), observed, SAMPLES)
-    )
+    fresh = fit.with_prior(prior)
+    ours = effective_cost("sample", lambda: fresh.sample(KEY, observed, SAMPLES))
     if against_sbi and optional("sbi"):
-        ratio = ours / effective_rate("sbi", sbi_sampler(theta, x, observed))
+        ratio = effective_cost("sbi", sbi_sampler(theta, x, observed)) / ours
         print(f"  at equal effective samples: {ratio[0]:.3g}x ({ratio[1]:.3g}x by CPU time)")
 
 

@@ -2,7 +2,8 @@
 
 The tasks are those of "Benchmarking Simulation-Based Inference", arXiv:2101.04653.
 JAXLENS_TEST_DATA names the folder that holds `sbibm/`. sbi takes minutes for each
-task, so `--cache DIR` keeps its samples between runs.
+task, so `--cache DIR` keeps its samples between runs. `--exact` instead tests the sampler
+of `fit_nle` on SLCP's exact likelihood, for every observation in that folder.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import optional
+from benchmarks.reference import likelihoods
 
 SIMULATIONS = 10_000
 OBSERVATIONS = (1, 2)
@@ -48,10 +50,10 @@ TASKS = {
 }
 
 
-def read(task, name):
+def read(task, name, numbers=OBSERVATIONS):
     """One table for each observation."""
     folder = Path(os.environ["JAXLENS_TEST_DATA"]) / "sbibm" / task
-    files = [folder / f"num_observation_{number}" / name for number in OBSERVATIONS]
+    files = [folder / f"num_observation_{number}" / name for number in numbers]
     return np.stack([np.loadtxt(file, delimiter=",", skiprows=1) for file in files])
 
 
@@ -73,6 +75,46 @@ def run_jaxlens(task, method="fit_npe"):
     seconds = time.perf_counter() - start[0], time.process_time() - start[1]
     samples = posterior.sample(jax.random.key(1), read(task, "observation.csv"), 10_000)
     return {"samples": np.asarray(samples), "seconds": seconds}
+
+
+def sample_exact_slcp(x, chunks):
+    """The evidence, and `chunks` times 512 samples, for the exact likelihood."""
+    import jax
+    import numpyro.distributions as dist
+
+    from jaxlens.inference import Prior, importance
+
+    def target(theta):
+        return np.float32(likelihoods.slcp_log_likelihood(theta, x) - 5 * np.log(6))
+
+    prior = Prior.from_numpyro(dist.Uniform(np.full(5, -3.0), 3.0))
+    nodes = importance.standard_nodes(5, np.dtype("float32"))
+    found = importance.integrate(target, prior, nodes, traced=False)
+    arguments = target, prior, found.proposal, importance.CHUNK, False
+    draws = [importance.resample(jax.random.key(0), k, *arguments)[0] for k in range(chunks)]
+    return found, np.concatenate(draws)
+
+
+def mode_shares(samples):
+    """By symmetry, each of SLCP's four modes holds a quarter."""
+    return np.bincount((samples[:, 2:4] > 0) @ [2, 1], minlength=4) / len(samples)
+
+
+def exact_slcp(folds):
+    folders = Path(os.environ["JAXLENS_TEST_DATA"]).glob("sbibm/slcp/num_observation_*")
+    numbers = sorted(int(folder.name.rpartition("_")[2]) for folder in folders)
+    files = "observation.csv", "reference_posterior_samples.csv.bz2"
+    print("slcp, exact likelihood, 10,000 samples (the first row includes compilation)")
+    for number, x, exact in zip(numbers, *(read("slcp", f, numbers) for f in files), strict=True):
+        start = time.process_time()
+        found, samples = sample_exact_slcp(x, 20)
+        seconds, error = time.process_time() - start, -likelihoods.slcp_log_evidence(x)
+        print(
+            f"  {number:<3}C2ST {c2st(exact, samples[: len(exact)], folds):.3f}   "
+            f"modes {mode_shares(samples).round(3)}   log evidence off by "
+            f"{error + found.log_value:+.3f}   {seconds:.1f} s of CPU",
+            flush=True,
+        )
 
 
 def run_sbi(task):
@@ -125,8 +167,12 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--cache", type=Path)
     parser.add_argument("--folds", type=int, default=5, help="how many of the five to evaluate")
+    parser.add_argument("--exact", action="store_true")
     options = parser.parse_args()
     if optional("sklearn") is None:
+        return
+    if options.exact:
+        exact_slcp(options.folds)
         return
     for task in options.tasks:
         runs = {method: run_jaxlens(task, method) for method in ("fit_npe", "fit_nle")}

@@ -52,6 +52,39 @@ def mdn_log_prob(weights, value, condition):
     return logsumexp(log_softmax(rows[:, 0]) + densities)
 
 
+def slcp_log_likelihood(theta, x):
+    """The task SLCP of arXiv:2101.04653, for rows of `theta`: four points from one Gaussian."""
+    mean_a, mean_b, root_a, root_b, slope = np.asarray(theta, float).T[:, :, None]
+    a, b = root_a**2 + 1e-12, root_b**2 + 1e-12
+    u = (x[::2] - mean_a) / a
+    v = (x[1::2] - mean_b) / b * np.cosh(slope) - u * np.sinh(slope)
+    return (np.log(np.cosh(slope) / (2 * np.pi * a * b)) - (u**2 + v**2) / 2).sum(axis=1)
+
+
+def slcp_log_evidence(x, n=100):
+    """Its mean over the prior, by quadrature of the two widths and the slope.
+
+    The two means are Gaussian given those: the first is integrated on nodes, the second exactly.
+    """
+    from scipy.special import ndtr, ndtri
+
+    a, b = np.geomspace(1e-3, 9, n)[:, None, None], np.geomspace(1e-3, 9, n)[:, None]
+    steps = np.log(9e3) / (n - 1) * np.r_[0.5, np.ones(n - 2), 0.5]
+    centre, scatter = x.reshape(4, 2).mean(axis=0), 3 * np.cov(x.reshape(4, 2).T)
+    below, above = (ndtr(2 * (edge - centre[0]) / a) for edge in (-3, 3))
+    u = ndtri(np.clip(below + (above - below) * (np.arange(16) + 0.5) / 16, 1e-15, 1 - 1e-15))
+    total = 0.0
+    for slope in (np.arange(n) + 0.5) * 6 / n - 3:
+        cosh, sinh = np.cosh(slope), np.sinh(slope)
+        low, high = (ndtr(2 * (edge - centre[1]) / b * cosh - u * sinh) for edge in (-3, 3))
+        inside = (above - below) * (high - low).mean(axis=-1, keepdims=True)
+        chi2 = cosh**2 * (scatter[0, 0] / a**2 + scatter[1, 1] / b**2)
+        chi2 -= 2 * cosh * sinh * scatter[0, 1] / (a * b)
+        density = (cosh / (2 * np.pi * a * b)) ** 3 / 4 * np.exp(-chi2 / 2) * inside
+        total += steps @ (density * np.sqrt(a * b))[..., 0] @ steps * 6 / n
+    return np.log(total / 6**5)
+
+
 def gower_street_design(folder):
     """(Omega_m, S8, w) of the 791 runs."""
     file = folder / "gower_street" / "gower_street_runs.csv"

@@ -15,11 +15,12 @@ from jaxlens.inference.nuts import Chains, sample_nuts
 from jaxlens.inference.posterior import NeuralPosterior, OutOfRangeWarning
 from jaxlens.inference.prior import Prior
 from jaxlens.inference.quasi_random import quasi_random_design
-from jaxlens.inference.sampling import ConvergenceWarning
+from jaxlens.inference.sampling import ConvergenceError, ConvergenceWarning
 
 __all__ = [
     "Calibration",
     "Chains",
+    "ConvergenceError",
     "ConvergenceWarning",
     "ExtrapolationWarning",
     "LikelihoodPosterior",

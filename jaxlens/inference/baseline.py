@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import require
-from jaxlens.inference.conditioning import _hold, extremes
+from jaxlens.inference.conditioning import extremes, hold
 from jaxlens.networks import Standardiser
 from jaxlens.networks.ridge import affine, linear_summaries, polynomials, ridge, with_ones
 
@@ -49,7 +49,7 @@ class Baseline(eqx.Module):
         # Clipping keeps products finite; infinite data become NaN.
         scaled = jnp.clip(self.x_scaling(x), -1e12, 1e12) + jnp.where(jnp.isfinite(x), 0, jnp.nan)
         standard = self.theta_scaling(theta)
-        condition = _hold(standard, self.theta_range)
+        condition = hold(standard, self.theta_range)
         mean = affine(jnp.concatenate([standard, _curved(condition)], axis=-1), self.regression)
         residual = jnp.subtract(*jnp.broadcast_arrays(affine(scaled, self.projection), mean))
         value, log_det = _pull_in(residual)
@@ -85,7 +85,9 @@ def fit_baseline(
     # Curvature is added along whitened axes, each with as much as cross-validation allows.
     residuals = (features - design @ regression)[training]
     whitening = _whitening(residuals)
-    curvature, _ = ridge(design[training], residuals @ whitening, weights, groups[training], [0])
+    curvature, left_out = ridge(
+        design[training], residuals @ whitening, weights, groups[training], [0]
+    )
     regression += curvature @ np.linalg.inv(whitening)
     residuals = features - design @ regression
     whitening = _whitening(residuals[training])

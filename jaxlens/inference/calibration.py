@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,9 +15,13 @@ from jaxlens._arrays import Values, as_floating, nan_unless, on_host, require
 from jaxlens.inference.design import as_table
 from jaxlens.inference.marginal import as_subset, kernel_densities, marginal_log_prior, quadrature
 from jaxlens.inference.posterior import OutOfRangeWarning
+from jaxlens.inference.quasi_random import quasi_random_design
+from jaxlens.inference.sampling import ConvergenceError, ConvergenceWarning
 
 #: Samples drawn at once by `calibrate`: few enough to stay in cache.
 _SAMPLES_AT_ONCE = 2**13
+#: The share of rows for which the sampler may fail.
+_MOST_FAILED = 0.01
 
 
 def pit(theta: Values, samples: Values) -> Float[Array, "... parameter"]:
@@ -116,6 +120,10 @@ def calibrate(
     The prior itself has perfect coverage, so also check that `log_posterior` exceeds
     `log_prior`.
 
+    Dropping a row for which the sampler fails would flatter the posterior, so such a row is
+    answered with the prior, and named in a `ConvergenceWarning`. If over 1% of the rows fail,
+    `ConvergenceError` is raised.
+
     Args:
         key: Draws the samples.
         posterior: Has `sample_with_log_prob`, `log_prob` and `prior`, as the result of
@@ -140,7 +148,7 @@ def calibrate(
     log_prior = np.asarray(posterior.prior.log_prob(theta), float)
     require(np.isfinite(log_prior), "theta lies outside the prior")
 
-    def score(index: int, block: np.ndarray) -> list[tuple]:
+    def score(posterior: Any, index: Any, block: np.ndarray) -> list[tuple]:
         """The per-row results of a block, for all the parameters and then for those kept."""
         truth, data = theta[block], x[block]
         drawn = posterior.sample_with_log_prob(jax.random.fold_in(key, index), data, n_samples)
@@ -153,12 +161,31 @@ def calibrate(
         summary = _summarise(truth, log_prob, samples, densities)
         return [(log_prob, log_prior[block], samples, *summary), *subset]
 
+    failed: set[int] = set()
+
+    def score_pieces(index: Any, block: np.ndarray) -> list[list[tuple]]:
+        """A block at once, or row by row if the sampler fails for any."""
+        try:
+            return [score(posterior, index, block)]
+        except ConvergenceError as error:
+            if len(block) == 1:
+                failed.add(int(block[0]))
+                if len(failed) > _MOST_FAILED * rows:
+                    message = f"over {_MOST_FAILED:.0%} of the rows failed: {sorted(failed)}"
+                    raise ConvergenceError(f"{message}. In the last, {error}") from None
+                return [score(_Uninformed(posterior.prior), index, block)]
+        return [score_pieces(rows + row[0], row)[0] for row in block[:, None]]
+
     size = max(_SAMPLES_AT_ONCE // n_samples, 1)
     blocks = np.arange(math.ceil(rows / size) * size).reshape(-1, size) % rows
     with warnings.catch_warnings():
         # Among thousands of rows a few are always remote, and their effect is being measured.
         warnings.simplefilter("ignore", OutOfRangeWarning)
-        joint, *subset = zip(*map(score, range(len(blocks)), blocks), strict=True)
+        pieces = [piece for pair in enumerate(blocks) for piece in score_pieces(*pair)]
+    if failed:
+        message = f"the sampler failed for rows {sorted(failed)}, which are scored as the prior"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    joint, *subset = zip(*pieces, strict=True)
     return _gather(joint, labels, _gather(subset[0], labels, None) if subset else None)
 
 
@@ -180,6 +207,19 @@ def standard_error(values: np.ndarray, labels: np.ndarray) -> float:
         return math.nan
     totals = np.bincount(labels, values - values.mean())
     return math.sqrt(totals.var(ddof=1) * len(totals)) / len(values)
+
+
+class _Uninformed(NamedTuple):
+    """The posterior that ignores its one row of data."""
+
+    prior: Any
+
+    def log_prob(self, theta: Any, _: Any) -> Array:
+        return self.prior.log_prob(theta)
+
+    def sample_with_log_prob(self, key: Array, x: Any, n: int) -> tuple:
+        samples = quasi_random_design(key, self.prior, n)[None].astype(x.dtype)
+        return samples, self.prior.log_prob(samples)
 
 
 def _marginalise(

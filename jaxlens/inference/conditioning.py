@@ -40,7 +40,7 @@ class Conditioning(eqx.Module):
         summaries = tame(affine(scaled, self.projection))
         condition = jnp.concatenate([summaries, tame(scaled)], axis=-1)
         mean = affine(summaries, self.regression)
-        return _hold(condition, self.condition_range), _hold(mean, self.mean_range)
+        return hold(condition, self.condition_range), hold(mean, self.mean_range)
 
 
 def fit_conditioning(
@@ -84,5 +84,6 @@ def extremes(rows: np.ndarray) -> np.ndarray:
     return np.stack([rows.min(axis=0), rows.max(axis=0)])
 
 
-def _hold(values: Array, limits: np.ndarray | Array) -> Array:
+def hold(values: Array, limits: np.ndarray | Array) -> Array:
+    """Clip each column to limits like those of `extremes`."""
     return jnp.clip(*jnp.broadcast_arrays(values, limits[0], limits[1]))

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlens._arrays import Values, as_floating, require
+from jaxlens._arrays import Values, require
 from jaxlens.inference.prior import Prior, factors, to_quantiles
+from jaxlens.networks.data import as_table, number_simulations
 
 #: Departures from the prior are refused beyond this many standard errors. Chance exceeds it
 #: less than once in a million for each parameter.
@@ -25,39 +26,26 @@ class Simulations(NamedTuple):
     weights: np.ndarray
 
 
-def as_table(name: str, value: Values) -> np.ndarray:
-    """A real (row, column) array on the host; a vector is one column."""
-    table = np.asarray(as_floating(name, value))
-    if table.ndim not in (1, 2) or table.size == 0 or np.iscomplexobj(table):
-        raise ValueError(
-            f"{name} must be real and of shape (row, column), not {table.dtype} of shape "
-            f"{table.shape}"
-        )
-    return table.reshape(len(table), -1)
-
-
-def as_rows(
+def as_simulations(
     theta: Values, x: Values, prior: Prior, groups: Values | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Parameters, data and simulation labels on the host, with one row for each."""
     theta, x = prior.as_parameters(as_table("theta", theta)), as_table("x", x)
     theta, x = np.asarray(theta), np.asarray(x)
-    labels = np.arange(len(theta)) if groups is None else np.asarray(groups)
-    if len(x) != len(theta) or labels.shape != (len(theta),):
-        raise ValueError(
-            f"theta, x and groups must have one row for each simulation, not shapes "
-            f"{theta.shape}, {x.shape} and {labels.shape}"
-        )
+    require(
+        len(x) == len(theta),
+        f"theta and x must have one row for each simulation, not shapes {theta.shape}, {x.shape}",
+    )
     require(np.isfinite(theta), "theta holds NaN or infinite values")
     require(np.ptp(theta, axis=0) > 0, "theta has a parameter that never varies")
-    return theta, x, labels
+    return theta, x, number_simulations(groups, theta)
 
 
 def prepare_simulations(
     theta: Values, x: Values, prior: Prior, groups: Values | None, proposal: Any
 ) -> Simulations:
     """Check the rows against the prior, weight them, and drop those that cannot be used."""
-    theta, x, labels = as_rows(theta, x, prior, groups)
+    theta, x, labels = as_simulations(theta, x, prior, groups)
     low, high = np.asarray(prior.low), np.asarray(prior.high)
     rounding = 4 * np.finfo(np.float32).eps * abs(theta)
     inside = np.all((theta + rounding >= low) & (theta - rounding <= high), axis=1)
@@ -71,7 +59,8 @@ def prepare_simulations(
     else:
         require(inside.any(), "theta lies outside the prior in every row")
         weights = _importance_weights(theta, inside, prior, proposal)
-    _compare_with_prior(theta[inside], weights[inside], prior, proposal is not None)
+    given = None if groups is None else labels[inside]
+    _compare_with_prior(theta[inside], weights[inside], prior, given, proposal is not None)
 
     keep = succeeded(x, "the posterior is conditional on a simulation that succeeds") & inside
     weights = (weights[keep] / weights[keep].mean()).astype(x.dtype)
@@ -115,9 +104,9 @@ def _importance_weights(
 
 
 def _compare_with_prior(
-    theta: np.ndarray, weights: np.ndarray, prior: Prior, weighted: bool
+    theta: np.ndarray, weights: np.ndarray, prior: Prior, groups: np.ndarray | None, weighted: bool
 ) -> None:
-    """Raise if the marginals (Kolmogorov's test) or the correlations are not the prior's."""
+    """Raise if the weighted rows do not follow the prior."""
     shares = weights / weights.sum()
     sets = _draws(theta, shares)[1]
     effective = 1 / np.sum(sets**2)
@@ -130,13 +119,7 @@ def _compare_with_prior(
         )
         _warn(f"proposal is so unlike the prior that {counted}: simulate nearer to the prior")
 
-    quantiles = to_quantiles(prior, theta)
-    departures = np.array([_marginal_departure(column, shares) for column in quantiles.T])
-    for pair in map(list, itertools.combinations(range(theta.shape[1]), 2)):
-        departures[pair] = np.maximum(departures[pair], _correlation(quantiles[:, pair], shares))
-    # A few values among many rows are a grid, whatever their distribution.
-    is_grid = [len(np.unique(column)) < min(8, len(sets) / 10) for column in theta.T]
-    if suspects := np.flatnonzero((departures > _SIGNIFICANCE) | is_grid).tolist():
+    if suspects := unlike_prior(theta, shares, prior, groups):
         advice = (
             "even when weighted: proposal must be the distribution that theta was drawn from, "
             "and must cover the prior. If it does not, or is unknown, use fit_nle"
@@ -144,6 +127,33 @@ def _compare_with_prior(
             else f"so the posterior would be that under theta's own distribution: {_REMEDIES}"
         )
         raise ValueError(f"theta does not follow the prior (columns {suspects}), {advice}")
+
+
+def unlike_prior(
+    theta: np.ndarray, shares: np.ndarray, prior: Prior, groups: Values | None
+) -> list[int]:
+    """The columns whose marginals (Kolmogorov's test) or correlations are not the prior's."""
+    quantiles, labels = to_quantiles(prior, theta), number_simulations(groups, theta)
+    gridded = [_is_evenly_spaced(column) for column in theta.T]
+    if groups is None and all(gridded):
+        labels = np.arange(len(theta))
+    departures = np.array(
+        [
+            _marginal_departure(column, shares, labels if even else None)
+            for column, even in zip(quantiles.T, gridded, strict=True)
+        ]
+    )
+    for pair in map(list, itertools.combinations(range(theta.shape[1]), 2)):
+        departures[pair] = np.maximum(departures[pair], _correlation(quantiles[:, pair], shares))
+    # A few values among many rows are too coarse, whatever their distribution.
+    coarse = [len(np.unique(column)) < min(8, (labels.max() + 1) / 10) for column in theta.T]
+    return np.flatnonzero((departures > _SIGNIFICANCE) | coarse).tolist()
+
+
+def _is_evenly_spaced(values: np.ndarray) -> bool:
+    """Whether most gaps are like the next, as on a grid. Among random draws, one in nine is."""
+    gaps = np.diff(np.unique(values))
+    return bool(2 * np.sum(abs(np.diff(np.log(gaps))) < np.log(1.25)) >= len(gaps) - 1)
 
 
 def _draws(values: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -155,13 +165,21 @@ def _draws(values: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return distinct, np.bincount(draw.ravel(), shares)
 
 
-def _marginal_departure(quantiles: np.ndarray, shares: np.ndarray) -> float:
-    """The largest gap from a uniform distribution function, over its largest standard error."""
-    quantiles, shares = _draws(quantiles, shares)
+def _marginal_departure(
+    quantiles: np.ndarray, shares: np.ndarray, labels: np.ndarray | None
+) -> float:
+    """The largest gap from a uniform distribution function, over its largest standard error.
+
+    Gridded or rounded values coincide by chance, so there `labels` tell the draws apart, and
+    a gap of two steps is forgiven.
+    """
+    step = 0 if labels is None else np.median(np.diff(np.unique(np.append(quantiles, [0, 1]))))
+    draws, shares = _draws(np.column_stack([quantiles, *([] if labels is None else [labels])]), shares)
+    quantiles = draws[:, 0]
     below, squares = np.cumsum(shares), np.cumsum(shares**2)
     # Unequal weights can make the variance larger than their effective number suggests.
     variances = squares * (1 - below) ** 2 + (squares[-1] - squares) * below**2
-    gap = np.maximum(below - quantiles, quantiles - below + shares).max()
+    gap = np.maximum(below - quantiles, quantiles - below + shares).max() - 2 * step
     return float(gap / np.sqrt(max(variances.max(), squares[-1] / 4)))
 
 

@@ -27,7 +27,7 @@ from jaxlens.inference.posterior import (
 from jaxlens.inference.prior import Prior, as_count, from_quantiles
 from jaxlens.inference.quasi_random import unit_cube
 from jaxlens.inference.region import Region, excludes
-from jaxlens.inference.sampling import ConvergenceWarning, in_threads
+from jaxlens.inference.sampling import ConvergenceError, ConvergenceWarning, in_threads
 from jaxlens.networks import History, Standardiser, initialise_ensemble
 from jaxlens.networks.flows import MaskedAutoregressiveFlow
 from jaxlens.networks.mixture import MixtureDensity
@@ -36,7 +36,7 @@ DENSITIES: dict[str, Any] = {"maf": MaskedAutoregressiveFlow, "mdn": MixtureDens
 
 _KIND = "nle_posterior"
 _ROWS_AT_ONCE = 512
-_LARGEST_ERROR = 0.05
+_LARGEST_ERROR = 0.03
 #: The shares of a posterior, and of a prior, that may lie away from the simulations.
 _MOST_POSTERIOR_BEYOND, _MOST_PRIOR_BEYOND = 0.05, 1 / 3
 
@@ -56,11 +56,11 @@ class _Model(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """What importance sampling finds for an observation."""
+    """What importance sampling finds for an observation; on the host, proposals vary in size."""
 
     log_evidence: Any
     error: Any
-    proposal: importance.Mixture
+    proposal: Any
     beyond: Any
 
 
@@ -68,13 +68,14 @@ class LikelihoodPosterior(AbstractPosterior):
     """A learned likelihood p(x | theta) times a prior, as `fit_nle` returns it.
 
     `log_prob` and `sample` use adaptive importance sampling, which suits separate or curved
-    modes of up to 3 parameters, and nearly Gaussian ones of up to about 16. `nuts` suits one
-    mode of any number. Observations are checked as by `NeuralPosterior`.
+    modes of up to about 5 parameters, and nearly Gaussian ones of up to about 16. `nuts` suits
+    one mode of any number. Observations are checked as by `NeuralPosterior`.
 
-    A `ConvergenceWarning` is given if a sampler fails its checks, and an `ExtrapolationWarning`
-    if over 5% of a posterior lies away from the simulations.
+    If importance sampling fails its checks, `ConvergenceError` is raised. Only for an observation
+    far outside the simulations does `sample` still return points, with a `ConvergenceWarning`.
+    An `ExtrapolationWarning` is given if over 5% of a posterior lies away from the simulations.
 
-    It is a pytree, so pass it through `jit` as an argument. Traced calls cannot warn: where
+    It is a pytree, so pass it through `jit` as an argument. Traced calls cannot raise: where
     importance sampling fails they give NaN. Untraced ones are faster, since they use every
     core, compile once for all batch shapes, and remember the evidence of recent observations.
 
@@ -134,7 +135,8 @@ class LikelihoodPosterior(AbstractPosterior):
         that up to 2% may repeat their neighbour. They cannot be differentiated.
         """
         x = self._observation(x_observed)
-        return self._draw(key, x, as_count("n", n), self._fit(x))[0]
+        excused = False if is_traced(x, self.x_range) else self._remote(x).any(axis=1)
+        return self._draw(key, x, as_count("n", n), self._fit(x, excused), excused)[0]
 
     def sample_with_log_prob(
         self, key: Array, x_observed: Values, n: int | np.integer
@@ -159,7 +161,9 @@ class LikelihoodPosterior(AbstractPosterior):
         with warnings.catch_warnings():
             # A rough start will do, and the chains have checks of their own.
             warnings.simplefilter("ignore", ConvergenceWarning)
-            start = np.asarray(self._draw(start_key, x, 256, self._fit(x))[0])
+            start = np.asarray(
+                self._draw(start_key, x, 256, self._fit(x, True, retry=False), True)[0]
+            )
         # Neighbours may be repeats.
         start = start[..., np.arange(256).reshape(-1, 4).T.ravel(), :]
         options = {"warmup": 100, "start": start, **options}
@@ -240,49 +244,54 @@ class LikelihoodPosterior(AbstractPosterior):
         blocks = [pair[which] for pair in in_threads(block, range(0, size, _ROWS_AT_ONCE))]
         return jnp.asarray(np.ravel(blocks)[:size].reshape(batch))
 
-    def _fit(self, x: Any) -> _Fit:
-        """Adapt to each observation and check the result; its leaves have one leading axis."""
+    def _fit(self, x: Any, excused: Any = False, retry: bool = True) -> _Fit:
+        """Adapt to each observation and check the result, which has one leading axis."""
         require(x.size > 0, "x_observed holds no observations")
         model = self._model()
         if is_traced(model, x):
             nodes = importance.standard_nodes(self.prior.dimensions, np.dtype(x.dtype))
             return _fit_traced(model, x.reshape(-1, x.shape[-1]), nodes)
         rows = np.asarray(x).reshape(-1, x.shape[-1])
-        fit = _stack(in_threads(lambda row: _remembered_fit(self, row.tobytes(), row.dtype), rows))
-        _warn_if(
+        fits = in_threads(lambda r: _remembered_fit(self, r.tobytes(), r.dtype, retry), rows)
+        fit = _stack([each._replace(proposal=None) for each in fits])
+        _check(
             ~(fit.error <= _LARGEST_ERROR),
-            "importance sampling did not converge for {}: the evidence is uncertain by over "
-            f"{_LARGEST_ERROR:.0%}. Use nuts, or infer fewer parameters",
-            ConvergenceWarning,
+            excused & np.isfinite(fit.error),
+            f"the evidence is uncertain by over {_LARGEST_ERROR:.0%}",
         )
-        _warn_if(
-            fit.beyond > _MOST_POSTERIOR_BEYOND,
-            f"up to {fit.beyond.max():.0%} of the posterior lies away from every simulation, for "
-            "{}. The likelihood is only extrapolated there: see propose_simulations",
-            ExtrapolationWarning,
-        )
-        return fit
+        if (beyond := fit.beyond > _MOST_POSTERIOR_BEYOND).any():
+            warnings.warn(
+                f"up to {fit.beyond.max():.0%} of the posterior lies away from every simulation, "
+                f"for {_which(beyond)}. The likelihood is only extrapolated there: see "
+                "propose_simulations",
+                ExtrapolationWarning,
+                stacklevel=5,
+            )
+        return fit._replace(proposal=[each.proposal for each in fits])
 
-    def _draw(self, key: Array, x: Any, n: int, fit: _Fit) -> tuple[Array, Array]:
+    def _draw(self, key: Array, x: Any, n: int, fit: _Fit, excused: Any = False) -> tuple:
         model, chunks = self._model(), math.ceil(n / importance.CHUNK)
         traced, each = is_traced(model, key, x), math.ceil(n / chunks)
         rows = (x if traced else np.asarray(x)).reshape(-1, x.shape[-1])
         labels = np.arange(len(rows) * chunks)
-        jobs = labels, *jax.tree.map(lambda a: a[labels // chunks], (rows, fit.proposal))
         draw = partial(_draw_chunk, model, key, each, traced)
-        theta, density, effective = (jax.lax.map if traced else _map_on_host)(draw, jobs)
+        if traced:
+            proposals = fit.proposal
+            if isinstance(proposals, list):
+                proposals = _stack([importance.padded(proposal) for proposal in proposals])
+            jobs = jax.tree.map(lambda a: a[labels // chunks], (rows, proposals))
+            theta, density, effective = jax.lax.map(draw, (labels, *jobs))
+        else:
+            jobs = [(k, rows[k // chunks], fit.proposal[k // chunks]) for k in labels]
+            theta, density, effective = _stack(in_threads(draw, jobs))
         density = density - fit.log_evidence[labels // chunks, None]
         enough = 2 * effective >= each
         if traced:
             theta = nan_unless(enough[:, None, None] & ~jnp.isnan(density[:, :1, None]), theta)
             density = nan_unless(enough[:, None], density)
         else:
-            _warn_if(
-                ~enough.reshape(-1, chunks).all(axis=1),
-                "the effective sample size is under half the number of samples for {}. Use nuts, "
-                "or infer fewer parameters",
-                ConvergenceWarning,
-            )
+            failed = ~enough.reshape(-1, chunks).all(axis=1)
+            _check(failed, excused, "the effective sample size is under half the number of samples")
         theta, density = (
             a[:, :each].reshape(len(rows), chunks * each, -1)[:, :n] for a in (theta, density)
         )
@@ -290,22 +299,24 @@ class LikelihoodPosterior(AbstractPosterior):
         return jnp.asarray(theta.reshape(*batch, n, -1)), jnp.asarray(density.reshape(*batch, n))
 
 
-def _warn_if(failed: np.ndarray, message: str, category: type[Warning]) -> None:
+def _which(rows: np.ndarray) -> str:
+    return f"{rows.sum()} of {len(rows)} observations (first number {rows.argmax()})"
+
+
+def _check(failed: np.ndarray, excused: Any, cause: str) -> None:
+    """Raise if any observation failed, or only warn if all of those are excused."""
     if failed.any():
-        which = f"{failed.sum()} of {len(failed)} observations (first number {failed.argmax()})"
-        warnings.warn(message.format(which), category, stacklevel=6)
+        message = (
+            f"importance sampling did not converge for {_which(failed)}: {cause}. Infer fewer "
+            "parameters, narrow the prior, or use nuts if there is one mode"
+        )
+        if np.any(failed & np.logical_not(excused)):
+            raise ConvergenceError(message)
+        warnings.warn(message, ConvergenceWarning, stacklevel=6)
 
 
 def _stack(trees: list) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
-
-
-def _map_on_host(function: Callable, rows: tuple) -> Any:
-    """`jax.lax.map` by threads."""
-    results = in_threads(
-        lambda k: function(jax.tree.map(lambda a: a[k], rows)), range(len(rows[0]))
-    )
-    return _stack(results)
 
 
 def _log_likelihood(theta: Array, model: _Model, x: Array) -> Array:
@@ -326,8 +337,7 @@ def _log_likelihood(theta: Array, model: _Model, x: Array) -> Array:
 
 def _target(model: _Model, x: Any) -> Callable:
     # Repeating the observation lets the samplers and log_prob share one compiled program.
-    rows = x[None].repeat(importance.batch_size(model.prior.dimensions), axis=0)
-    return lambda theta: _densities(model, theta, rows)[1]
+    return lambda theta: _densities(model, theta, x[None].repeat(len(theta), axis=0))[1]
 
 
 @jax.jit
@@ -351,11 +361,11 @@ def _summarise(region: Region, found: importance.Evidence) -> _Fit:
 
 
 @lru_cache(maxsize=4096)
-def _remembered_fit(posterior: LikelihoodPosterior, x: bytes, dtype: np.dtype) -> _Fit:
+def _remembered_fit(posterior: LikelihoodPosterior, x: bytes, dtype: np.dtype, retry: bool) -> _Fit:
     """Densities and samples of one observation are usually asked for in separate calls."""
     nodes = importance.standard_nodes(posterior.prior.dimensions, dtype)
     target = _target(posterior._model(), np.frombuffer(x, dtype))
-    found = importance.integrate(target, posterior.prior, nodes, traced=False)
+    found = importance.integrate(target, posterior.prior, nodes, traced=False, retry=retry)
     return jax.device_get(_summarise(posterior.region, found))
 
 

@@ -11,17 +11,19 @@ from jaxtyping import Array
 from jaxlens._arrays import Values, require
 from jaxlens.inference.baseline import fit_baseline
 from jaxlens.inference.conditioning import extremes
-from jaxlens.inference.design import as_rows, succeeded
+from jaxlens.inference.design import as_simulations, succeeded
 from jaxlens.inference.likelihood import DENSITIES, LikelihoodPosterior
 from jaxlens.inference.prior import Prior, as_count
 from jaxlens.inference.region import Region
 from jaxlens.networks import ensemble_weights, initialise_ensemble, split_rows, train_ensemble
+from jaxlens.networks.data import require_simulations
 
 #: Each member's number of transformations, or of Gaussians, and its width.
 _MEMBERS = {
     "maf": [(3, 50), (5, 40), (5, 50), (6, 40)],
     "mdn": [(2, 50), (3, 40), (4, 50), (5, 40)],
 }
+_SIMULATIONS_PER_FEATURE = 50
 
 
 def fit_nle(
@@ -36,7 +38,7 @@ def fit_nle(
     bins: int | None = None,
     validation_fraction: float = 0.1,
     validation_rows: Values | None = None,
-    max_features: int = 32,
+    max_features: int | None = None,
     drop_failed: bool = False,
     **training: Any,
 ) -> LikelihoodPosterior:
@@ -58,8 +60,8 @@ def fit_nle(
             constant, or linear in others, are ignored.
         prior: A NumPyro distribution, or a list of them; see `Prior.from_numpyro`. It plays
             no part in training, and `LikelihoodPosterior.with_prior` changes it.
-        groups: The simulation behind each row, if several rows share one. No simulation
-            is then used both for training and for validation.
+        groups: The simulation behind each row. No simulation is used both for training
+            and for validation. By default, rows with equal `theta` are one simulation.
         density: "maf" for masked autoregressive flows, "mdn" for mixtures of Gaussians.
         members: For each member, its number of transformations (or of Gaussians) and its
             width. The default flows are (3, 50), (5, 40), (5, 50) and (6, 40).
@@ -67,10 +69,13 @@ def fit_nle(
             none, as in the paper, except for one or two features, where affine flows are
             too stiff: in one dimension they can only be Gaussian.
         validation_fraction: The share of the simulations that decides when to stop.
-        validation_rows: The indices of the validation rows, or a mask, in place of that.
+        validation_rows: The indices of the validation rows, or a boolean mask, in place of that.
         max_features: Data with more features are replaced by at most this many linear
             summaries. That keeps what their mean says of the parameters, but not what only
-            their scatter says.
+            their scatter says. The default is one for every 50 training simulations, at least
+            two for each parameter, and at most 32. With more, the noise of the learnt
+            covariance makes the posterior too narrow ("The Effect of Covariance Estimator
+            Error on Cosmological Parameter Constraints", arXiv:1304.2593).
         drop_failed: Whether to drop rows whose `x` is NaN or infinite. That biases the
             posterior, unless the chance of failure is the same for all parameters.
         **training: Options of `jaxlens.networks.train`, such as `progress=True`.
@@ -81,20 +86,17 @@ def fit_nle(
     prior = Prior.from_numpyro(prior)
     require(density in DENSITIES, f"density must be 'maf' or 'mdn', not {density!r}")
     require(density == "maf" or not bins, "bins applies only to density='maf'")
-    theta, x, groups = as_rows(theta, x, prior, groups)
+    theta, x, groups = as_simulations(theta, x, prior, groups)
     keep = _usable(x, drop_failed)
-    chosen = None if validation_rows is None else _as_mask(validation_rows, len(x))[keep]
+    split_key, network_key, train_key = jax.random.split(key, 3)
+    split = split_rows(split_key, groups, validation_fraction, validation_rows)
+    rows = [np.flatnonzero(np.isin(np.flatnonzero(keep), side)) for side in split]
+    require(rows[1].size > 0, "x holds NaN or infinite values in every validation row")
     theta, x, groups = theta[keep].astype(x.dtype), x[keep], groups[keep]
 
-    split_key, network_key, train_key = jax.random.split(key, 3)
-    if chosen is None:
-        rows = split_rows(split_key, groups, validation_fraction)
-    else:
-        rows = np.flatnonzero(~chosen), np.flatnonzero(chosen)
-        require(0 < chosen.sum() < len(x), "validation_rows must hold some rows, but not all")
-        require(~np.isin(groups[~chosen], groups[chosen]), "validation_rows splits a simulation")
-    simulations, least = len(np.unique(groups[rows[0]])), 10 + 2 * prior.dimensions
-    require(simulations >= least, f"training needs {least} simulations or more, not {simulations}")
+    simulations = require_simulations("training", groups[rows[0]], 10 + 2 * prior.dimensions)
+    if max_features is None:
+        max_features = min(32, max(simulations // _SIMULATIONS_PER_FEATURE, 2 * prior.dimensions))
     design = np.unique(theta, axis=0)
     region = Region.around(design)
     if x.shape[1] <= as_count("max_features", max_features):
@@ -131,15 +133,6 @@ def _usable(x: np.ndarray, drop_failed: bool) -> np.ndarray:
         "drop_failed=True if it does not",
     )
     return succeeded(x, "the posterior is biased if failure depends on theta")
-
-
-def _as_mask(rows: Values, size: int) -> np.ndarray:
-    mask = np.zeros(size, bool)
-    try:
-        mask[np.asarray(rows)] = True
-    except IndexError as error:
-        raise ValueError(f"validation_rows must index the {size} rows: {error}") from error
-    return mask
 
 
 def _warn_if_discrete(x: np.ndarray) -> None:

@@ -50,8 +50,8 @@ def fit_npe(
         x: Their data, (row, feature), in any units. Rows with NaN or infinite values
             are dropped, with a warning.
         prior: A NumPyro distribution, or a list of them; see `Prior.from_numpyro`.
-        groups: The simulation behind each row, if several rows share one. No simulation
-            is then used both for training and for validation.
+        groups: The simulation behind each row. No simulation is used both for training
+            and for validation. By default, rows with equal `theta` are one simulation.
         proposal: The NumPyro distribution, or list of them, that `theta` was drawn from,
             if not the prior. It must cover the prior. The loss is weighted by prior
             over proposal, and rows outside the prior are left out.

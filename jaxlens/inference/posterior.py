@@ -62,9 +62,7 @@ class AbstractPosterior(eqx.Module):
         rows = np.asarray(x).reshape(-1, features)
         require(np.isfinite(rows), "x_observed holds NaN or infinite values")
         if not is_traced(self.x_range):
-            least, most = np.asarray(self.x_range)
-            margin = _MARGIN * (most - least)
-            remote = (rows < least - margin) | (rows > most + margin)
+            remote = self._remote(rows)
             if remote.any():
                 warnings.warn(
                     f"x_observed is far outside the range of the simulations in "
@@ -74,6 +72,12 @@ class AbstractPosterior(eqx.Module):
                     stacklevel=5,  # Equinox adds a frame to each method.
                 )
         return x
+
+    def _remote(self: Any, x: Any) -> np.ndarray:
+        """Which entries of concrete observations lie far outside the range: (row, feature)."""
+        least, most = np.asarray(self.x_range)
+        rows, margin = np.asarray(x).reshape(-1, len(least)), _MARGIN * (most - least)
+        return (rows < least - margin) | (rows > most + margin)
 
 
 class NeuralPosterior(AbstractPosterior):

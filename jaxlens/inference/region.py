@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import require
-from jaxlens.inference.conditioning import _hold, extremes
+from jaxlens.inference.conditioning import extremes, hold
 from jaxlens.networks.ridge import affine
 
 _ANCHORS = 256
@@ -17,7 +17,8 @@ class Region(eqx.Module):
     """The neighbourhood of the simulated parameters, which need not be convex.
 
     It is a union of equal balls, cut to the simulations' range plus 5% at each end. Their
-    radius is 0.3 standard deviations, or more where that is needed to hold every simulation.
+    radius is 0.3 standard deviations, or more where that is needed to hold every simulation
+    and to span the usual gaps between them.
 
     Attributes:
         limits: The least and greatest value of each parameter.
@@ -40,7 +41,7 @@ class Region(eqx.Module):
         # With few simulations each is an anchor, and the gaps between them set the radius.
         distinct = np.unique(anchors, axis=0)
         gaps = np.sort(np.linalg.norm(distinct[:, None] - distinct, axis=2), axis=1)[:, 1]
-        radius = max(0.3, 1.25 * distances.max(), 1.25 * np.median(gaps))
+        radius = max(0.3, 1.25 * distances.max(), 1.25 * np.quantile(gaps, 0.9))
         limits = extremes(theta) + np.outer([-0.05, 0.05], np.ptp(theta, axis=0))
         fields = limits, whitening / radius, np.array(anchors) / radius
         return cls(*(field.astype(theta.dtype) for field in fields))
@@ -52,7 +53,7 @@ def excludes(region: Region, theta: Array) -> Array:
     white, squares = affine(theta, region.whitening), (region.anchors**2).sum(axis=1)
     nearest = affine(white, jnp.vstack([-2 * region.anchors.T, squares])).min(axis=1)
     is_remote = nearest + (white**2).sum(axis=1) > 1
-    return is_remote | jnp.any(_hold(theta, region.limits) != theta, axis=1)
+    return is_remote | jnp.any(hold(theta, region.limits) != theta, axis=1)
 
 
 def whiten(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""What the samplers share: where they start, their warning and their threads."""
+"""What the samplers share: where they start, their failures and their threads."""
 
 import os
 from collections.abc import Callable
@@ -14,6 +14,10 @@ from jaxlens.inference.prior import Prior
 
 class ConvergenceWarning(UserWarning):
     """A sampler failed its checks, so its result must not be used as it is."""
+
+
+class ConvergenceError(RuntimeError):
+    """Importance sampling failed its checks, so there is no result."""
 
 
 @jax.jit

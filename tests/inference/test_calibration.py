@@ -7,7 +7,15 @@ from jax.test_util import check_grads
 from scipy import stats
 
 from benchmarks.reference import validation as toy
-from jaxlens.inference import Prior, calibrate, figure_of_merit, gaussian_pit, pit
+from jaxlens.inference import (
+    ConvergenceError,
+    ConvergenceWarning,
+    Prior,
+    calibrate,
+    figure_of_merit,
+    gaussian_pit,
+    pit,
+)
 from jaxlens.inference.marginal import kernel_densities, quadrature
 
 KEY = jax.random.key(0)
@@ -47,6 +55,25 @@ def test_coverage_and_scores_of_a_gaussian(sigma, marginal):
     np.testing.assert_allclose(result.mean, X, atol=0.25)
     np.testing.assert_allclose(result.covariance.mean(axis=0), sigma**2 * np.eye(2), atol=0.01)
     np.testing.assert_allclose(result.pit, gaussian_pit(THETA, X, sigma), atol=0.11)
+
+
+def test_a_rare_failed_row_counts_as_the_prior_and_more_raise():
+    class Failing(Gaussian):
+        def log_prob(self, theta, x):
+            if np.any(x == 9):
+                raise ConvergenceError("no result")
+            return super().log_prob(theta, x)
+
+    x, posterior = X[:100].copy(), Failing(1.0)
+    expected = posterior.log_prob(THETA[:100], x)
+    x[3], expected[3] = 9, posterior.prior.log_prob(THETA[3])
+    with pytest.warns(ConvergenceWarning, match=r"rows \[3\]"):
+        result = calibrate(KEY, posterior, THETA[:100], x)
+    np.testing.assert_allclose(result.log_prob, expected, rtol=1e-5)
+    np.testing.assert_allclose(result.covariance[3], 2 * np.eye(2), atol=0.1)
+    x[70] = 9
+    with pytest.raises(ConvergenceError, match=r"over 1% of the rows failed: \[3, 70\]"):
+        calibrate(KEY, posterior, THETA[:100], x)
 
 
 def test_units_do_not_matter():

@@ -7,6 +7,8 @@ import pytest
 from scipy import stats
 from scipy.special import logsumexp
 
+from benchmarks import sbibm
+from benchmarks.reference.likelihoods import slcp_log_evidence
 from jaxlens.inference import Prior, importance
 
 
@@ -77,8 +79,48 @@ def test_two_moons(dimensions):
     assert stats.kstest(np.arctan2(v, u) / np.pi + 0.5, "uniform").statistic < 0.045
 
 
+def test_four_thin_curved_funnels():
+    """A few clusters cannot follow these. Each is Gaussian in curved coordinates."""
+
+    def white(theta):
+        length, width = np.log(abs(theta[:, 1]) / 0.2) / 0.35, theta[:, 1] ** 4
+        bend = (abs(theta[:, 2]) - 0.5 - 0.2 * np.sin(length)) / 0.02
+        return np.array([(theta[:, 0] - theta[:, 2] ** 2 / 2) / width, length, bend])
+
+    def log_density(theta):
+        shares = np.where(theta[:, 1] > 0, 0.7, 0.3) / 2
+        volume = 0.35 * 0.02 * abs(theta[:, 1]) ** 5 + 1e-300
+        return stats.norm.logpdf(white(theta).clip(-1e9, 1e9)).sum(axis=0) + np.log(shares / volume)
+
+    found, samples = run(log_density)
+    assert len(found.proposal.shares) > 11
+    assert found.log_value == pytest.approx(0, abs=0.03)
+    shares = np.bincount((samples[:, 1:] > 0) @ [2, 1]) / len(samples)
+    np.testing.assert_allclose(shares, [0.15, 0.15, 0.35, 0.35], atol=0.03)
+    assert stats.kstest(white(samples).T, "norm").statistic.max() < 0.045
+
+
+@pytest.mark.slow
+def test_slcp_has_its_evidence_and_four_equal_modes():
+    x = np.array([0.52, -1.1, 0.31, -0.75, 0.66, -1.29, 0.45, -0.96])
+    found, samples = sbibm.sample_exact_slcp(x, chunks=8)
+    assert len(found.proposal.shares) > 11
+    assert found.log_value == pytest.approx(slcp_log_evidence(x), abs=0.03)
+    np.testing.assert_allclose(sbibm.mode_shares(samples), 0.25, atol=0.025)
+    assert len(np.unique(samples, axis=0)) > 0.97 * len(samples)
+
+
+@pytest.mark.slow
+def test_slcp_matches_its_reference_samples(data_dir):
+    files = "observation.csv", "reference_posterior_samples.csv.bz2"
+    for x, exact in zip(*(sbibm.read("slcp", file) for file in files), strict=True):
+        _, samples = sbibm.sample_exact_slcp(x, chunks=20)
+        assert stats.ks_2samp(samples, exact).statistic.max() < 0.03
+
+
+@pytest.mark.slow
 def test_a_target_that_cannot_be_resolved_ends_with_a_large_error():
-    found, _ = run(lambda theta: -1e8 * np.sin(30 * theta.sum(axis=1) ** 3) ** 2, chunks=1)
+    found, _ = run(lambda theta: -1e8 * np.sin(1e4 * theta.sum(axis=1)) ** 2, chunks=1)
     assert found.error > 0.05
 
 

@@ -14,10 +14,12 @@ from scipy.spatial.distance import cdist, pdist
 from scipy.special import logsumexp
 
 from jaxlens.inference import (
+    ConvergenceError,
     ConvergenceWarning,
     ExtrapolationWarning,
     LikelihoodPosterior,
     OutOfRangeWarning,
+    importance,
     propose_simulations,
     quasi_random_design,
 )
@@ -119,12 +121,35 @@ def test_reaching_beyond_the_simulations_is_reported(posterior):
         wide.sample(KEY, OBSERVED * [[1, 1, 0.6], [1, 1, 1.4]], 10)
 
 
-def test_a_failed_integral_is_reported(posterior):
-    """This likelihood is far narrower than float32 resolves."""
+def test_a_failed_integral_raises_unless_remote_samples_are_wanted(posterior, monkeypatch):
+    """This likelihood is far narrower than float32 resolves, so a second attempt is spared."""
+    monkeypatch.setattr(importance, "_RETRY", np.inf)
     baseline = posterior.baseline
     sharp = {name: 1e9 * getattr(baseline, name) for name in ("projection", "regression")}
-    with pytest.warns(ConvergenceWarning, match="importance sampling did not converge"):
-        replace(posterior, baseline=replace(baseline, **sharp)).log_evidence(OBSERVED)
+    failing = replace(posterior, baseline=replace(baseline, **sharp))
+    with pytest.raises(ConvergenceError, match="did not converge for 1 of 1"):
+        failing.log_prob(POINTS, OBSERVED)
+    for method in (failing.sample, failing.sample_with_log_prob):
+        with pytest.raises(ConvergenceError, match="evidence is uncertain"):
+            method(KEY, OBSERVED, 10)
+
+    remote = replace(failing, x_range=failing.x_range + 1)
+    with pytest.warns(OutOfRangeWarning), pytest.warns(ConvergenceWarning):
+        samples = remote.sample(KEY, OBSERVED, 1000)
+    assert np.isfinite(remote.prior.log_prob(samples)).all()
+
+
+@pytest.mark.slow
+def test_a_second_attempt_agrees_with_the_first(posterior, monkeypatch):
+    monkeypatch.setattr(importance, "_RETRY", 0.0)
+    jax.clear_caches()
+    fresh = LikelihoodPosterior.load(FILE)
+    second = fresh.log_prob(POINTS, OBSERVED)
+    np.testing.assert_allclose(second, STORED_POSTERIOR, atol=0.02)
+    assert np.all(second == LikelihoodPosterior.load(FILE).log_prob(POINTS, OBSERVED))
+    traced = jax.jit(LikelihoodPosterior.log_prob)(fresh, POINTS, OBSERVED)
+    np.testing.assert_allclose(traced, STORED_POSTERIOR, atol=0.02)
+    jax.clear_caches()
 
 
 def test_proposals_keep_their_distance_and_seek_disagreement(posterior):
