@@ -1,7 +1,8 @@
 """Neural likelihoods: their densities against NumPy, their bias, and their samplers against sbi.
 
-JAXLENS_TEST_DATA names the folder that holds `gower_street/`. sbi is slow, so it runs
-only with `--sbi`, on a few observations.
+JAXLENS_TEST_DATA names the folder that holds `gower_street/`. sbi is slow, so the samplers
+are compared only with `--sbi`, which skips the rest. sbi's chains advance together, so its cost
+for each observation would fall in a larger batch.
 """
 
 import os
@@ -92,14 +93,18 @@ def sbi_sampler(theta, x, observed):
     return sample
 
 
-def gower_street(folder, against_sbi):
+def gower_street(folder):
+    """The arguments of `fit_nle`, then held-out parameters and their data."""
     rng, prior = np.random.default_rng(0), dist.Uniform(reference.LOW, reference.HIGH)
     groups = np.repeat(np.arange(791), DRAWS)
     theta = reference.gower_street_design(folder)[groups]
     x = reference.simulate(rng, theta)
-    nodes = quasi_random_design(KEY, prior, 2**14)
     truth = rng.uniform(reference.LOW, reference.HIGH, (HELD_OUT, 3))
-    held_out = reference.simulate(rng, truth)
+    return theta, x, prior, groups, truth, reference.simulate(rng, truth)
+
+
+def accuracy(theta, x, prior, groups, truth, held_out):
+    nodes = quasi_random_design(KEY, prior, 2**14)
     for state in ("with compilation", "compiled"):
         fit, _ = clocked(
             f"fit_nle, {len(x)} rows, {state}", lambda: fit_nle(KEY, theta, x, prior, groups)
@@ -117,22 +122,25 @@ def gower_street(folder, against_sbi):
     print(f"  (Omega_m, S8, w) against the exact posterior: bias {offsets.mean(0).round(3)} sigma,")
     print(f"  scatter {offsets.std(0).round(3)} sigma, ratio of widths {ratios.mean(0).round(3)}")
 
-    # A new posterior remembers no observation.
-    observed = held_out[:OBSERVATIONS]
-    fresh = fit.with_prior(prior)
-    ours = effective_cost("sample", lambda: fresh.sample(KEY, observed, SAMPLES))
-    if against_sbi and optional("sbi"):
+
+def samplers(theta, x, prior, groups, _, held_out):
+    fit, observed = fit_nle(KEY, theta, x, prior, groups), held_out[:OBSERVATIONS]
+    # Other observations compile the sampler, since a posterior remembers those it has seen.
+    fit.sample(KEY, held_out[-OBSERVATIONS:], SAMPLES)
+    ours = effective_cost("sample", lambda: fit.sample(KEY, observed, SAMPLES))
+    if optional("sbi"):
         ratio = effective_cost("sbi", sbi_sampler(theta, x, observed)) / ours
         print(f"  at equal effective samples: {ratio[0]:.3g}x ({ratio[1]:.3g}x by CPU time)")
 
 
 def main(against_sbi=False):
-    density(MaskedAutoregressiveFlow, reference.maf_log_prob)
-    density(MixtureDensity, reference.mdn_log_prob)
+    if not against_sbi:
+        density(MaskedAutoregressiveFlow, reference.maf_log_prob)
+        density(MixtureDensity, reference.mdn_log_prob)
     if folder := os.environ.get("JAXLENS_TEST_DATA"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ExtrapolationWarning)
-            gower_street(Path(folder), against_sbi)
+            (samplers if against_sbi else accuracy)(*gower_street(Path(folder)))
     else:
         print("  Gower Street design: skipped, JAXLENS_TEST_DATA is not set")
 
