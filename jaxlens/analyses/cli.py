@@ -9,6 +9,7 @@ import jax
 
 from jaxlens import io
 from jaxlens.analyses import csst, des, report
+from jaxlens.inference import ConvergenceError
 
 #: The papers' resolution. Finer shells are degraded to it as they are read.
 _LARGEST_NSIDE = 512
@@ -79,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("--nz-name and --z-column describe the files of --nz")
     try:
         text = _run(options, out)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ConvergenceError) as error:
         parser.exit(1, f"jaxlens: {error}\n")
     print(f"\n{text}\n\nFigures, models and results.json are in {out}")
 

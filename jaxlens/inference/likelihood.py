@@ -17,7 +17,7 @@ from jaxlens import storage
 from jaxlens._arrays import Values, is_traced, nan_unless, require
 from jaxlens.inference import importance
 from jaxlens.inference.baseline import Baseline
-from jaxlens.inference.nuts import Chains, sample_nuts
+from jaxlens.inference.nuts import Chains, require_reach, sample_nuts
 from jaxlens.inference.posterior import (
     AbstractPosterior,
     OutOfRangeWarning,
@@ -148,7 +148,8 @@ class LikelihoodPosterior(AbstractPosterior):
     def nuts(self, key: Array, x_observed: Values, n: int | np.integer, **options: Any) -> Chains:
         """Run checked NUTS chains of `n` draws each, for each observation.
 
-        The chains start from importance samples, so separate modes show in R-hat.
+        The chains start from importance samples, and fail their check if they never reach over
+        5% of those, as when all of them sit in one of several modes.
 
         Args:
             key: Decides the starting points and the draws.
@@ -167,9 +168,10 @@ class LikelihoodPosterior(AbstractPosterior):
         # Neighbours may be repeats.
         start = start[..., np.arange(256).reshape(-1, 4).T.ravel(), :]
         options = {"warmup": 100, "start": start, **options}
-        return sample_nuts(
+        chains = sample_nuts(
             key, _log_likelihood, self.prior, n, context=self._model(), x_observed=x, **options
         )
+        return require_reach(chains, start)
 
     def with_prior(self, prior: Any) -> "LikelihoodPosterior":
         """The same likelihood with another prior; see `Prior.from_numpyro`.

@@ -1,5 +1,6 @@
 """NumPyro's No-U-Turn sampler for any likelihood, bounded by the prior and checked."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable
@@ -150,6 +151,18 @@ def sample_nuts(
         results = [run(0), *in_threads(run, range(1, len(observations)))]
     samples, divergences = map(np.array, zip(*results, strict=True))
     return _checked(samples, divergences, batch, max_r_hat, min_ess)
+
+
+def require_reach(chains: Chains, samples: np.ndarray) -> Chains:
+    """Fail the chains whose range leaves out many independent `(..., sample, parameter)`."""
+    low, high = (end(chains.pooled, axis=-2, keepdims=True) for end in (np.min, np.max))
+    # Chains of n effective draws leave 2 / n of each parameter outside their range anyway.
+    allowed = 0.05 + (2 / chains.ess).sum(axis=-1)
+    missed = ((samples < low) | (samples > high)).any(axis=-1).mean(axis=-1) > allowed
+    if np.any(missed & chains.converged):
+        message = "NUTS missed a part of the posterior, such as a separate mode: use sample"
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    return dataclasses.replace(chains, converged=np.asarray(chains.converged & ~missed))
 
 
 def _observations(x_observed: Values | None) -> tuple[tuple[int, ...], list[tuple]]:

@@ -43,7 +43,7 @@ def log_components(mixture: Mixture, points: Array) -> Array:
     return constant + heights[:, None] - (freedom + size) / 2 * jnp.log(1 + distances / freedom)
 
 
-def _fit_clusters(points: Array, masses: Array, guess: Any) -> Mixture:
+def _fit_clusters(points: Array, masses: Array, guess: Any, floor: Array) -> Mixture:
     """Moments of points with masses (cluster, node); a guessed covariance counts as a few more."""
     size, masses = points.shape[1], masses + 1e-12
     shares = masses.sum(axis=1)
@@ -53,14 +53,15 @@ def _fit_clusters(points: Array, masses: Array, guess: Any) -> Mixture:
     borrowed = ((size + 1) * (masses**2).sum(axis=1) / shares)[:, None, None]
     covariances = (scatter + borrowed * guess) / (shares[:, None, None] + borrowed)
     identity = jnp.eye(size, dtype=points.dtype)[None]
-    covariances += identity * (1e-5 * covariances + 1e-14)
+    covariances += identity * (1e-5 * covariances + floor)
     return Mixture(shares / shares.sum(), centres, jnp.linalg.cholesky(covariances))
 
 
 def refit(old: Mixture, points: Array, weights: Array) -> Mixture:
     """Clusters, one component for the whole, and for safety a wider one and the prior."""
     size, count = points.shape[1], len(old.shares) - 3
-    whole = _fit_clusters(points, weights[None], 0.0)
+    floor = 1e-14 * old.roots[:1] ** 2  # in the units of the prior
+    whole = _fit_clusters(points, weights[None], 0.0, floor)
     # In the units of the whole, separate modes would lie no further apart than their widths.
     white = _whitened(Mixture(*(p[:1] for p in old)), points)[0]
 
@@ -80,7 +81,7 @@ def refit(old: Mixture, points: Array, weights: Array) -> Mixture:
     guess = jnp.matmul(roots, roots.mT, precision="highest")
 
     def improve(state: tuple, _: None) -> tuple:
-        clusters = _fit_clusters(points, softmax(state[1], axis=0) * weights[None], guess)
+        clusters = _fit_clusters(points, softmax(state[1], axis=0) * weights[None], guess, floor)
         return (clusters, log_components(clusters, points)), None
 
     (clusters, parts), _ = jax.lax.scan(improve, (first, log_components(first, points)), length=3)

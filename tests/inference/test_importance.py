@@ -45,6 +45,19 @@ def test_gaussians_cut_by_the_edges(seed):
     assert len(np.unique(samples, axis=0)) > 0.97 * len(samples)
 
 
+def test_a_normal_prior_on_a_tiny_parameter():
+    centre, width = np.array([2e-9, 0, 0]), np.array([2e-10, 1, 1e6])
+    prior = Prior.from_numpyro(dist.Normal(centre, width))
+
+    def target(theta):
+        return np.float32(stats.norm.logpdf(theta, centre + width, width / 10).sum(axis=1))
+
+    nodes = importance.standard_nodes(3, np.dtype("float32"))
+    found = importance.integrate(target, prior, nodes, traced=False, retry=False)
+    assert found.error < 0.015
+    assert found.log_value == pytest.approx(0, abs=0.01)
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(
     ("shares", "width"), [([0.8, 0.2], 0.003), ([0.1, 0.2, 0.3, 0.4], 0.03)], ids=["two", "four"]

@@ -23,6 +23,7 @@ from jaxlens.inference import (
     propose_simulations,
     quasi_random_design,
 )
+from jaxlens.inference.nuts import require_reach
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -103,6 +104,12 @@ def test_nuts_agrees_with_importance_sampling(posterior):
     assert chains.ess.min() > 2000
     samples = np.asarray(posterior.sample(KEY, BATCH[:2], 10_000))
     assert stats.ks_2samp(chains.pooled, samples, axis=1).statistic.max() < 0.04
+    assert chains.converged.all()
+
+    samples = samples.copy()
+    samples[1, :2000, 0] += 0.5
+    with pytest.warns(ConvergenceWarning, match="separate mode"):
+        assert require_reach(chains, samples).converged.tolist() == [True, False]
 
 
 def test_a_remote_observation_finishes_inside_the_prior(posterior):

@@ -157,7 +157,7 @@ def _infer(
         return posterior, posterior.nuts(keys[1], sets["observed"].x(name, names)[0], _DRAWS)
 
     posterior, chains = fit(NAMES, "likelihood")
-    alignments = fit(ALIGNMENT_NAMES, "alignments")[1]
+    aligned, alignments = fit(ALIGNMENT_NAMES, "alignments")
     x = {label: mocks.x(name, NAMES) for label, mocks in sets.items() if label != "training"}
     test, observed, baseline = x.pop("test"), x.pop("observed"), x.pop("baseline")
     held_out = sets["test"].design
@@ -173,6 +173,9 @@ def _infer(
         systematics=x,
     ).unblind()  # The sky is simulated, so there is nothing to stay blind to.
 
+    rows = held_out.table(ALIGNMENT_NAMES), sets["test"].x(name, ALIGNMENT_NAMES)
+    covered = calibrate(keys[2], aligned, *rows, 128).marginal_coverage([0.68, 0.95])[:, 2]
+
     samples, amplitudes = chains.pooled, alignments.pooled[:, 2:]
     entry = report.describe_posterior(samples)
     entry |= report.describe_calibration(validation.calibration.marginal)
@@ -181,6 +184,7 @@ def _infer(
         "fom_dark_energy": float(figure_of_merit(samples[:, ::2])),
         "intervals": [dataclasses.asdict(limits) for limits in credible_intervals(samples)],
         "A_IA": dataclasses.asdict(credible_intervals(amplitudes)[0]),
+        "A_IA_coverage": covered.tolist(),
         "r_hat": float(max(chains.r_hat.max(), alignments.r_hat.max())),
         "ess": float(min(chains.ess.min(), alignments.ess.min())),
         "footprints": _footprints(keys[3], posterior, sets["observed"].design, observed),

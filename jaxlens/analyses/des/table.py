@@ -12,20 +12,21 @@ def table(results: Mapping[str, Any]) -> str:
     """The contents of `results.json` as text."""
     summaries = results["summaries"]
     limits = [["summary", *results["parameters"], "A_IA", "FoM (Omega_DE, w0)", "R-hat", "ESS"]]
-    verdicts = [["summary", *SCORES, "validation"]]
+    verdicts = [["summary", *SCORES, "those of A_IA", "validation"]]
     for name, entry in summaries.items():
         label = name + " *" * (name == results["default"])
         intervals = (str(Interval(**x)) for x in (*entry["intervals"], entry["A_IA"]))
         chains = f"{entry['r_hat']:.3f}", f"{entry['ess']:.0f}"
         limits.append([label, *intervals, f"{entry['fom_dark_energy']:.0f}", *chains])
+        covered = ", ".join(f"{share:.1%}" for share in entry["A_IA_coverage"])
         failed = [test for test, c in entry["validation"]["checks"].items() if c["passed"] is False]
         verdicts.append(
-            [label, *scores(entry), "FAILS " + ", ".join(failed) if failed else "passes"]
+            [label, *scores(entry), covered, "FAILS " + ", ".join(failed) if failed else "passes"]
         )
     truth = (f"{value:.3f}" for value in (*results["truth"], results["true_A_IA"]))
     limits.append(["truth", *truth, "", "", ""])
     prior = results["prior"]
-    verdicts.append(["prior", f"{prior['fom']:.0f}", f"{prior['log_prior']:.2f}", "", "", ""])
+    verdicts.append(["prior", f"{prior['fom']:.0f}", f"{prior['log_prior']:.2f}", *[""] * 4])
     lines = [
         "68% limits",
         *aligned(limits),
