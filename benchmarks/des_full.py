@@ -33,7 +33,7 @@ def main():
     x = step("summaries of four mocks", lambda: jax.device_get(summaries(gamma)))
     print({name: values.shape[1:] for name, values in x.items()})
 
-    options = {"validation": np.arange(4) == 3, "max_epochs": 1}
+    options = {"validation_rows": np.arange(4) == 3, "max_epochs": 1}
     theta, fraction = design.table(TARGETS)[::4], summaries.faces.sky_fraction
     for name, fit, data, given in (
         ("peaks", jl.fit_mlp_compressor, [x["peaks"]], size.mlp),

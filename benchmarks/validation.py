@@ -60,7 +60,9 @@ def tarp_failures(rng, trials, simulations, repeats, posterior, grouped=True):
             if posterior is None
             else posterior.sample(key, x, 50)
         )
-        test = tarp_coverage(key, theta, samples, x, groups=groups if grouped else None)
+        test = tarp_coverage(
+            key, theta, samples, x, groups=groups if grouped else np.arange(len(x))
+        )
         failures += not test.passed
     return f"{failures} of {trials}"
 
@@ -103,7 +105,7 @@ def main():
     for title, arguments in {
         "exact, 100 simulations x 4": (500, 100, 4, exact),
         "exact, 40 simulations x 10": (200, 40, 10, exact),
-        "the same without groups": (50, 40, 10, exact, False),
+        "the same with every row taken as independent": (50, 40, 10, exact, False),
         "the prior, 40 simulations": (20, 40, 1, None),
         "width 0.8, 1000 simulations": (20, 1000, 1, toy.EdgedGaussian(0.8)),
         "S8 off by 0.5 sigma, 1000 simulations": (20, 1000, 1, biased),

@@ -16,6 +16,7 @@ import os
 import uuid
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -133,6 +134,21 @@ def load(path: str | os.PathLike, kind: str, *, version: int = 1) -> Stored:
                 f"{path} is truncated, damaged or not a jaxlens file: {error}"
             ) from error
     raise ValueError(f"{path} {problem}")
+
+
+def field_arrays(module: Any, *names: str) -> dict[str, Any]:
+    """The leaves of some fields of a module, named by their paths joined with "/"."""
+    return {
+        "/".join([name, *(step.name for step in where)]): leaf
+        for name in names
+        for where, leaf in jax.tree.leaves_with_path(getattr(module, name))
+    }
+
+
+def read_field(arrays: dict[str, np.ndarray], part: Any, prefix: str, **given: Any) -> Any:
+    """Rebuild a module of class `part` from `field_arrays`, and the `given` submodules."""
+    names = [field.name for field in fields(part) if field.name not in given]
+    return part(**{name: arrays[f"{prefix}/{name}"] for name in names}, **given)
 
 
 def module_arrays(model: nnx.Module, prefix: str = "") -> dict[str, np.ndarray]:

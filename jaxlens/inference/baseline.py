@@ -88,8 +88,16 @@ def fit_baseline(
     curvature, left_out = ridge(
         design[training], residuals @ whitening, weights, groups[training], [0]
     )
+    errors = (residuals @ whitening - fit for fit in (left_out, design[training] @ curvature))
+    optimism = np.divide(
+        *(weights @ (_pull_in(error)[0] ** 2).sum(axis=1) + 1e-9 for error in errors)
+    )
     regression += curvature @ np.linalg.inv(whitening)
     residuals = features - design @ regression
+    # New rows scatter more than fitted ones. Cross-validation has measured that for the
+    # curvature; each linear term, and each feature of the covariance, adds 2 / simulations.
+    fitted = (len(linear) + features.shape[1]) / len(np.unique(groups[training]))
+    residuals[training] *= np.sqrt(max(optimism, 1) * (1 + 2 * fitted))
     whitening = _whitening(residuals[training])
 
     limits = extremes(standard) + np.outer([-0.1, 0.1], np.ptp(standard, axis=0))
@@ -159,7 +167,7 @@ def _summaries(
     """A projection of wide data, and each row's summaries from a fit that did not see it.
 
     They are the ridge predictions of those functions of the parameters of which the data
-    explain at least 2%.
+    explain at least 2%, and more than chance would.
     """
     targets = polynomials(standard[training])
     projection, summaries = (
@@ -167,5 +175,6 @@ def _summaries(
     )
     explained = summaries[training].T @ targets / len(targets)
     shares, axes = np.linalg.eigh((explained + explained.T) / 2)
-    axes = axes[:, ::-1][:, : np.clip(np.sum(shares > 0.02), 1, most)]
+    least = max(0.02, targets.shape[1] / len(np.unique(groups[training])))
+    axes = axes[:, ::-1][:, : np.clip(np.sum(shares > least), 1, most)]
     return projection @ axes, summaries @ axes

@@ -174,7 +174,9 @@ def _marginal_departure(
     a gap of two steps is forgiven.
     """
     step = 0 if labels is None else np.median(np.diff(np.unique(np.append(quantiles, [0, 1]))))
-    draws, shares = _draws(np.column_stack([quantiles, *([] if labels is None else [labels])]), shares)
+    draws, shares = _draws(
+        np.column_stack([quantiles, *([] if labels is None else [labels])]), shares
+    )
     quantiles = draws[:, 0]
     below, squares = np.cumsum(shares), np.cumsum(shares**2)
     # Unequal weights can make the variance larger than their effective number suggests.

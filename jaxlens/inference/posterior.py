@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from dataclasses import fields
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,6 +18,7 @@ from jaxlens.inference.conditioning import Conditioning
 from jaxlens.inference.prior import Prior, as_count, bound, is_outside, log_stretch, unbound
 from jaxlens.networks import Flow, History, Standardiser
 from jaxlens.networks.flows import normal_log_prob
+from jaxlens.storage import field_arrays, read_field
 
 _KIND = "npe_posterior"
 
@@ -160,21 +160,6 @@ class NeuralPosterior(AbstractPosterior):
 
 class OutOfRangeWarning(UserWarning):
     """An observation is unlike every simulation that trained the posterior."""
-
-
-def field_arrays(module: Any, *names: str) -> dict[str, Any]:
-    """The leaves of some fields of a module, named by their paths joined with "/"."""
-    return {
-        "/".join([name, *(step.name for step in where)]): leaf
-        for name in names
-        for where, leaf in jax.tree.leaves_with_path(getattr(module, name))
-    }
-
-
-def read_field(arrays: dict[str, np.ndarray], part: Any, prefix: str, **given: Any) -> Any:
-    """Rebuild a module of class `part` from `field_arrays`, and the `given` submodules."""
-    names = [field.name for field in fields(part) if field.name not in given]
-    return part(**{name: arrays[f"{prefix}/{name}"] for name in names}, **given)
 
 
 def _condition(conditioning: Conditioning, x: Array) -> tuple[Array, Array]:

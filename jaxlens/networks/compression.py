@@ -14,13 +14,22 @@ from jaxlens._arrays import Values, as_floating, require, whole_number
 from jaxlens.networks.cnn import FaceNetworks, Pyramid, count_moments
 from jaxlens.networks.compressor import (
     Compressor,
-    as_rows,
     at_least_single,
     fingerprint,
+    floating_rows,
     require_usable,
     rows_at_once,
 )
-from jaxlens.networks.data import Standardiser, map_batches, native, select_rows, split_rows
+from jaxlens.networks.data import (
+    Standardiser,
+    as_table,
+    map_batches,
+    native,
+    number_simulations,
+    require_simulations,
+    select_rows,
+    split_rows,
+)
 from jaxlens.networks.ensembles import initialise_ensemble, map_members, train_ensemble
 from jaxlens.networks.mlp import LinearStem, VectorNetwork, logits
 from jaxlens.networks.ridge import linear_summaries, polynomials, summaries_per_target, with_ones
@@ -44,7 +53,8 @@ def fit_mlp_compressor(
     width: int = 48,
     depth: int = 2,
     all_features: bool | None = None,
-    validation: Values = 0.1,
+    validation_fraction: float = 0.1,
+    validation_rows: Values | None = None,
     augment: Augment | None = None,
     noise: float | int = 0.0,
     **training: Any,
@@ -71,8 +81,8 @@ def fit_mlp_compressor(
         all_features: Whether the networks see the standardised features, and not only
             ridge predictions of polynomials of the parameters. By default they do up to
             32 features. Without them, what shows only in the scatter of a feature is lost.
-        validation: The share of the simulations that decides when each network stops,
-            or which rows do, as one boolean for each row.
+        validation_fraction: The share of the simulations that decides when each network stops.
+        validation_rows: The indices of the validation rows, or a boolean mask, in place of that.
         augment: `augment(key, batch)` returns a changed batch of `x`, such as one with
             fresh noise. It is traced, and applied to the validation rows too. What it
             returns must be distributed as the data that will be compressed.
@@ -80,10 +90,10 @@ def fit_mlp_compressor(
             step, relative to that of the feature.
         **training: Options of `train`. The rate falls along a cosine by default.
     """
-    x = as_rows("x", x)
+    x = floating_rows("x", x)
     require(len(x.shape) == 2 and 0 not in x.shape, f"x must be (row, feature), not {x.shape}")
     split_key, adapt_key, network_key, train_key = jax.random.split(key, 4)
-    design = _design(split_key, theta, x.shape[0], groups, validation)
+    design = _design(split_key, theta, x.shape[0], groups, validation_fraction, validation_rows)
     typical = as_floating("x", map_batches(partial(_augment, augment, adapt_key), x, x.shape[0]))
     require(np.isfinite(typical), "x holds NaN or infinite values")
 
@@ -124,7 +134,8 @@ def fit_cnn_compressor(
     filters: int = 16,
     width: int = 32,
     depth: int = 2,
-    validation: Values = 0.1,
+    validation_fraction: float = 0.1,
+    validation_rows: Values | None = None,
     augment: Augment | None = None,
     noise: float | int = 0.0,
     **training: Any,
@@ -157,13 +168,14 @@ def fit_cnn_compressor(
         filters: Units of each convolution.
         width: Units in each hidden layer after the pooling.
         depth: The number of those layers.
-        validation: As for `fit_mlp_compressor`.
+        validation_fraction: As for `fit_mlp_compressor`.
+        validation_rows: Likewise.
         augment: Likewise. It must leave masked pixels at zero.
         noise: Likewise, relative to the channel's standard deviation.
         **training: Options of `train`. By default the rate falls along a cosine, and the
             batch of 16 shrinks for large faces, to keep a step within a few GB.
     """
-    faces = as_rows("faces", faces)
+    faces = floating_rows("faces", faces)
     if len(faces.shape) != 5 or 0 in faces.shape:
         raise ValueError(f"faces must be (row, face, channel, ny, nx), not {faces.shape}")
     rows, count, channels, ny, nx = faces.shape
@@ -180,7 +192,7 @@ def fit_cnn_compressor(
     }
     require(kernel % 2 == 0, f"kernel must be even, not {kernel}")
     split_key, adapt_key, network_key, train_key = jax.random.split(key, 4)
-    design = _design(split_key, theta, rows, groups, validation)
+    design = _design(split_key, theta, rows, groups, validation_fraction, validation_rows)
 
     targets = design.targets.shape[1]
     moments = count_moments(layers["modes"], layers["levels"], filters)
@@ -221,39 +233,20 @@ class _Context(eqx.Module):
     augment: Augment | None = eqx.field(static=True)
 
 
-def _design(key: Array, theta: Values, rows: int, groups: Any, validation: Values) -> _Design:
-    table = np.asarray(as_floating("theta", theta))
-    table = table[:, None] if table.ndim == 1 else table
-    if table.ndim != 2 or len(table) != rows or not table.size or np.iscomplexobj(table):
-        raise ValueError(f"theta must be real and of shape ({rows}, parameter), not {table.shape}")
+def _design(key: Array, theta: Values, rows: int, groups: Any, *split: Any) -> _Design:
+    table = as_table("theta", theta)
+    require(len(table) == rows, f"theta must have {rows} rows, not {len(table)}")
     require(np.isfinite(table), "theta holds NaN or infinite values")
-    labels = (
-        np.unique(table, axis=0, return_inverse=True)[1] if groups is None else np.asarray(groups)
-    )
-    require(labels.shape == (rows,), f"groups must have shape ({rows},), not {labels.shape}")
-    training, held_out = _split(key, labels, np.asarray(validation))
+    labels = number_simulations(groups, table)
+    training, held_out = split_rows(key, labels, *split)
     require(np.ptp(table[training], axis=0) > 0, "theta has a parameter that never varies")
-    require(len(np.unique(labels[training])) > 1, "groups leaves one simulation to train on")
+    require_simulations("training", labels[training], 2)
     low, high = table[training].min(axis=0), table[training].max(axis=0)
     parameters = Standardiser((high + low) / 2, (high - low) / 2)
     unit = (table - parameters.centre) / parameters.scale
     estimates = logits(unit[training].astype(float))
     targets = np.column_stack([estimates, polynomials(estimates)[:, table.shape[1] :]])
     return _Design(parameters, unit, labels, training, held_out, targets)
-
-
-def _split(key: Array, groups: np.ndarray, validation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if validation.ndim == 0:
-        return split_rows(key, groups, float(validation))
-    if validation.shape != groups.shape or validation.dtype != bool or len(set(validation)) < 2:
-        raise ValueError(
-            "validation must be a fraction, or be true for some rows and false for the rest"
-        )
-    shared = np.intersect1d(groups[validation], groups[~validation])
-    require(
-        not shared.size, f"validation puts {shared.size} simulations on both sides of the split"
-    )
-    return np.flatnonzero(~validation), np.flatnonzero(validation)
 
 
 def _regress(x: np.ndarray, design: _Design) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any
 
 import equinox as eqx
@@ -76,7 +75,7 @@ class Compressor(eqx.Module):
         Raises:
             ValueError: Some rows were used for training or validation.
         """
-        x = as_rows("x", x)
+        x = floating_rows("x", x)
         self._check_shape(x, 1)
         ours, theirs = np.asarray(self.fingerprints), fingerprint(x, self.half_precision)
         if seen := np.isin(theirs.view("u8"), ours.view("u8")).sum():
@@ -88,11 +87,9 @@ class Compressor(eqx.Module):
 
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
         """Write everything in the format of `jaxlens.storage`."""
-        arrays: dict[str, Any] = {"weights": self.weights, "fingerprints": self.fingerprints}
+        arrays = storage.field_arrays(self, "weights", "fingerprints", "parameters", "history")
         arrays |= storage.module_arrays(self.stem, "stem/")
         arrays |= storage.module_arrays(self.networks, "networks/")
-        for name, part in (("parameters", self.parameters), ("history", self.history)):
-            arrays |= {f"{name}/{field.name}": getattr(part, field.name) for field in fields(part)}
         metadata = {
             "architecture": "cnn" if isinstance(self.stem, Pyramid) else "mlp",
             "stem": dict(self.stem.config),
@@ -106,11 +103,7 @@ class Compressor(eqx.Module):
         """Read a file written by `save`."""
         arrays, metadata, _ = storage.load(path, _KIND)
         stem, network = _ARCHITECTURES[metadata["architecture"]]
-
-        def read(part: Any, name: str) -> Any:
-            return part(*(arrays[f"{name}/{field.name}"] for field in fields(part)))
-
-        history = read(History, "history")
+        history = storage.read_field(arrays, History, "history")
         count, sizes = len(history.train_loss), metadata["networks"]
         return cls(
             storage.restore_module(lambda: stem(**metadata["stem"]), arrays, "stem/"),
@@ -120,7 +113,7 @@ class Compressor(eqx.Module):
                 "networks/",
             ),
             arrays["weights"],
-            read(Standardiser, "parameters"),
+            storage.read_field(arrays, Standardiser, "parameters"),
             history,
             arrays["fingerprints"],
             metadata["half_precision"],
@@ -156,7 +149,7 @@ def concatenate_summaries(
     return np.concatenate(summaries, axis=1)
 
 
-def as_rows(name: str, x: Any) -> Any:
+def floating_rows(name: str, x: Any) -> Any:
     """Floating rows. Those that already are stay as they are: float16, or on disk."""
     if np.ma.isMaskedArray(x) or getattr(x, "dtype", np.dtype(object)).kind != "f":
         x = as_floating(name, x)

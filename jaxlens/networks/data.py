@@ -73,10 +73,49 @@ def map_batches(function: Callable, array: Any, batch_size: int) -> np.ndarray:
     return np.concatenate(results)
 
 
+def as_table(name: str, value: Values) -> np.ndarray:
+    """A real (row, column) array on the host; a vector is one column."""
+    table = np.asarray(as_floating(name, value))
+    if table.ndim not in (1, 2) or table.size == 0 or np.iscomplexobj(table):
+        raise ValueError(
+            f"{name} must be real and of shape (row, column), not {table.dtype} of shape "
+            f"{table.shape}"
+        )
+    return table.reshape(len(table), -1)
+
+
+def number_simulations(groups: Values | None, table: np.ndarray) -> np.ndarray:
+    """Number the simulation behind each row from 0. Without `groups`, equal rows share one.
+
+    Independent rows on a grid are then joined too, which wastes some but never leaks.
+    """
+    if groups is None:
+        _, first, labels = np.unique(table, axis=0, return_index=True, return_inverse=True)
+        return first.argsort().argsort()[labels.ravel()]
+    labels, rows = np.asarray(groups), len(table)
+    require(labels.shape == (rows,), f"groups must have shape ({rows},), not {labels.shape}")
+    require(labels == labels, "groups holds NaN")
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def require_simulations(purpose: str, labels: np.ndarray, least: int) -> int:
+    """Count the simulations, and raise if there are too few."""
+    count = len(np.unique(labels))
+    require(
+        count >= least,
+        f"{purpose} needs at least {least} simulations (distinct groups), not {count}. By default "
+        "rows with equal theta are one: if all are independent, pass groups=numpy.arange(rows)",
+    )
+    return count
+
+
 def split_rows(
-    key: Array, groups: Values, validation_fraction: float = 0.1
+    key: Array,
+    groups: Values,
+    validation_fraction: float = 0.1,
+    validation_rows: Values | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Split rows at random, keeping each simulation on one side.
+    """Split rows, keeping each simulation on one side.
 
     Rows that share a simulation share its cosmic variance, so a split by row would
     hide overfitting.
@@ -87,6 +126,8 @@ def split_rows(
             all are independent.
         validation_fraction: The share of the simulations to hold out. Each side gets
             at least one.
+        validation_rows: The indices of the rows to hold out, or a boolean mask, in place of
+            a random share.
 
     Returns:
         The sorted indices of the training rows and of the validation rows.
@@ -102,12 +143,24 @@ def split_rows(
     require(labels == labels, "groups holds NaN")
     if not 0 < validation_fraction < 1:
         raise ValueError(f"validation_fraction must be between 0 and 1, not {validation_fraction}")
-    names, group = np.unique(labels, return_inverse=True)
-    if len(names) < 2:
-        raise ValueError(f"groups must name at least two simulations, not {len(names)}")
-    held_out = np.clip(round(validation_fraction * len(names)), 1, len(names) - 1)
-    is_held_out = host_rng(key).permutation(len(names))[group] < held_out
-    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+    count = require_simulations("a split", labels, 2)
+    if validation_rows is None:
+        held_out = np.clip(round(validation_fraction * count), 1, count - 1)
+        chosen = host_rng(key).permutation(count)[number_simulations(labels, labels)] < held_out
+    else:
+        chosen = _as_mask(np.asarray(validation_rows), len(labels))
+        require(~np.isin(labels[~chosen], labels[chosen]), "validation_rows splits a simulation")
+    return np.flatnonzero(~chosen), np.flatnonzero(chosen)
+
+
+def _as_mask(rows: np.ndarray, size: int) -> np.ndarray:
+    try:
+        counts = np.bincount(np.arange(size)[rows].ravel(), minlength=size)
+    except IndexError as error:
+        raise ValueError(f"validation_rows must index the {size} rows: {error}") from error
+    require(counts <= 1, "validation_rows repeats an index: a mask must be boolean, not 0 and 1")
+    require(0 < counts.sum() < size, "validation_rows must hold some rows, but not all")
+    return counts > 0
 
 
 class Standardiser(eqx.Module):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxlens._arrays import Values, as_floating, require
-from jaxlens.inference.calibration import number_groups
+from jaxlens.inference import Chains
+from jaxlens.networks.data import number_simulations, require_simulations
 
 #: With fewer simulations, a test at the 5% level on half of them could never fail.
 _FEWEST_SIMULATIONS = 40
@@ -32,10 +33,12 @@ def as_vector(name: str, value: Values, size: int) -> np.ndarray:
 def as_chains(samples: Any) -> np.ndarray:
     """One posterior's samples as (chain, draw, parameter), from an array or its holder."""
     array = as_real("samples", getattr(samples, "samples", samples))
+    # The first of a bare array's three axes is usually the observation.
+    has_chains = isinstance(samples, Chains) or hasattr(samples, "unblind")
     require(
-        array.ndim in (2, 3) and array.shape[-2] > array.shape[-1] > 0,
-        "samples must be those of one observation, with shape (sample, parameter) or "
-        f"(chain, draw, parameter) and more samples than parameters, not {array.shape}",
+        array.ndim in (2, 2 + has_chains) and array.shape[-2] > array.shape[-1] > 0,
+        "samples must be those of one observation, as Chains or with shape (sample, parameter), "
+        f"and more samples than parameters, not {array.shape}",
     )
     return array.reshape(-1, *array.shape[-2:])
 
@@ -54,12 +57,8 @@ def as_names(names: Sequence[str], dimensions: int) -> tuple[str, ...]:
     return tuple(names)
 
 
-def enough_groups(groups: Values | None, rows: int) -> np.ndarray:
+def enough_groups(groups: Values | None, table: np.ndarray) -> np.ndarray:
     """Number the simulations from 0, and refuse too few for a test to mean anything."""
-    labels = number_groups(groups, rows)
-    require(
-        labels.max() + 1 >= _FEWEST_SIMULATIONS,
-        f"x must come from at least {_FEWEST_SIMULATIONS} simulations (distinct groups), "
-        f"not {labels.max() + 1}",
-    )
+    labels = number_simulations(groups, table)
+    require_simulations("a test", labels, _FEWEST_SIMULATIONS)
     return labels

@@ -45,7 +45,7 @@ def blind(samples: Any, fiducial: Values, prior: Any) -> Blinded:
     order. Widths and correlations remain, and with them whatever they say of the location.
 
     Args:
-        samples: (sample, parameter), (chain, draw, parameter), or `Chains`.
+        samples: (sample, parameter), or `Chains`.
         fiducial: The new mean, (parameter,).
         prior: The posterior's prior, for its edges.
     """

@@ -38,7 +38,7 @@ def to_getdist(
     """Convert one observation's samples to a `getdist.MCSamples`.
 
     Args:
-        samples: (sample, parameter), (chain, draw, parameter), `Chains` or `Blinded`.
+        samples: (sample, parameter), `Chains` or `Blinded`.
         names: The name of each parameter.
         prior: Gives the ranges, without which GetDist smooths across hard edges. They are
             left out if it is None or the samples are blind.
@@ -74,7 +74,7 @@ def to_arviz(samples: Any, names: Sequence[str]) -> Any:
     It is ArviZ's `posterior` group, which `arviz.summary` and the like take as it is.
 
     Args:
-        samples: (sample, parameter), (chain, draw, parameter), `Chains` or `Blinded`.
+        samples: (sample, parameter), `Chains` or `Blinded`.
         names: The name of each parameter.
     """
     from arviz import dict_to_dataset

@@ -44,7 +44,7 @@ def credible_intervals(samples: Any, level: float | int | np.floating = 0.68) ->
     seen in the samples themselves, so derived parameters need no prior.
 
     Args:
-        samples: (sample, parameter), (chain, draw, parameter), `Chains` or `Blinded`.
+        samples: (sample, parameter), `Chains` or `Blinded`.
         level: The posterior mass within the limits.
 
     Example:

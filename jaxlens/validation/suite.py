@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxlens._arrays import Values, require
 from jaxlens.inference import Calibration, calibrate
 from jaxlens.inference.calibration import finite_table, standard_error
+from jaxlens.inference.design import unlike_prior
 from jaxlens.validation import shifts
 from jaxlens.validation._inputs import as_names, as_vector, enough_groups
 from jaxlens.validation.blinding import blind_with
@@ -60,7 +61,7 @@ def validate(
             simulations are needed to measure coverage well, and fewer than 40 raise.
         x: Their data, which neither the posterior nor its compressor has seen, (row, feature).
         names: The name of each parameter.
-        groups: The simulation behind each row, if rows share them.
+        groups: The simulation behind each row. By default, rows with equal `theta` are one.
         observed: The observation, (feature,).
         baseline: Data of clean mocks of one cosmology, (row, feature).
         systematics: For each name, data of the same mocks with a contamination.
@@ -69,11 +70,22 @@ def validate(
         blind: Whether to hide the location of the observation's posterior until `unblind`.
         fiducial: The mean of the blind posterior; by default that of `theta`.
         n_samples: Samples for each held-out row.
+
+    Raises:
+        ValueError: `theta` does not follow the prior, so even an exact posterior would not cover.
     """
     theta, x = finite_table("theta", theta), finite_table("x", x)
     dimensions, features = theta.shape[1], x.shape[1]
     names, keep = as_names(names, dimensions), shifts.as_plane(plane, dimensions)
-    labels = enough_groups(groups, len(theta))
+    labels, prior = enough_groups(groups, theta), posterior.prior
+    suspects = unlike_prior(
+        prior.as_parameters(theta), np.full(len(theta), 1 / len(theta)), prior, groups
+    )
+    require(
+        not suspects,
+        f"theta does not follow the posterior's prior (columns {suspects}), so no test of "
+        "coverage would mean anything: simulate from that prior",
+    )
     fiducial = as_vector("fiducial", theta.mean(0) if fiducial is None else fiducial, dimensions)
     data = None if observed is None else as_vector("observed", observed, features)
     require((baseline is None) == (not systematics), "give baseline and systematics together")
@@ -97,11 +109,9 @@ def validate(
         typical = _typical(observation_p_value(split_key, data, x, groups=labels))
         samples = real = shifts.draw(key, posterior, data)
         if blind:
-            samples = blind_with(real, real, fiducial, posterior.prior)
+            samples = blind_with(real, real, fiducial, prior)
             members = [
-                dataclasses.replace(
-                    m, samples=blind_with(m.samples, real, fiducial, posterior.prior)
-                )
+                dataclasses.replace(m, samples=blind_with(m.samples, real, fiducial, prior))
                 for m in members
             ]
 

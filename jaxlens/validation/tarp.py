@@ -79,7 +79,8 @@ def tarp_coverage(
             `theta`. A row's point may depend on its data, but not on its `theta`. Distances
             are then in units of the range of `theta`, as in the `tarp` package with
             `norm=True` (which expects references that are rescaled already).
-        groups: The simulation behind each row, if rows share them. At least 40 are needed.
+        groups: The simulation behind each row; at least 40 are needed. By default, rows with
+            equal `theta` are one simulation.
     """
     theta = finite_table("theta", theta).astype(float)
     samples, (rows, dimensions) = as_real("samples", samples), theta.shape
@@ -87,7 +88,7 @@ def tarp_coverage(
         samples.ndim == 3 and samples.shape[::2] == theta.shape and samples.size > 0,
         f"samples must have shape ({rows}, sample, {dimensions}), not {samples.shape}",
     )
-    labels, scale, rng = enough_groups(groups, rows), np.ptp(theta, axis=0), host_rng(key)
+    labels, scale, rng = enough_groups(groups, theta), np.ptp(theta, axis=0), host_rng(key)
     require(scale > 0, "theta has a parameter that never varies")
     if x is not None and references is None:
         points, scale = _regressed(rng, theta, finite_table("x", x), labels)

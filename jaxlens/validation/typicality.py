@@ -33,7 +33,7 @@ def observation_p_value(
 
     x = finite_table("x", x)
     observed = as_vector("observed", observed, x.shape[1]).astype(x.dtype)
-    labels = enough_groups(groups, len(x))
+    labels = enough_groups(groups, x)
     ranking = host_rng(key).permutation(labels.max() + 1) % 2 == 0
     known = x[~ranking[labels]].astype(float)
     tested = np.vstack([observed, x[ranking[labels]]])

@@ -13,6 +13,7 @@ from jaxlens.inference import (
     quasi_random_design,
 )
 from jaxlens.inference.baseline import fit_baseline
+from jaxlens.inference.region import Region, excludes
 
 KEY = jax.random.key(0)
 BOX, NORMAL = dist.Uniform(survey.LOW, survey.HIGH), dist.Normal(np.zeros(3), 1)
@@ -143,6 +144,36 @@ def test_summaries_of_wide_data_do_not_flatter_the_training_rows(rng):
     assert values[600:].std() == pytest.approx(values[:600].std(), rel=0.12)
 
 
+@pytest.mark.parametrize(("features", "draws"), [(6, 1), (20, 2)])
+def test_few_simulations_leave_new_rows_no_wider_than_the_baseline(rng, features, draws):
+    groups, variances = np.repeat(np.arange(600), draws), []
+    for _ in range(8):
+        theta, response = rng.normal(size=(600, 3)), rng.normal(size=(3, features))
+        x = rng.normal(rng.normal(theta @ response)[groups], 0.5)
+        _, values, _ = fit_baseline(theta[groups], x, groups, np.arange(100 * draws), 6)
+        variances.append(values[100 * draws :].var())
+    assert 0.8 < np.mean(variances) < 1.03
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("features", "skies", "draws"), [(30, 791, 1), (200, 200, 4)])
+def test_many_features_for_each_simulation_still_cover(rng, features, skies, draws):
+    """The draws of one sky share 81% of their variance, and no groups say so."""
+    response = rng.normal(0, 12 / features**0.5, (3, features))
+    sky = np.append(np.repeat(np.arange(skies), draws), skies + np.arange(800))
+    theta = rng.uniform(-1, 1, (skies + 800, 3))
+    x = rng.normal(rng.normal(theta @ response, 0.9)[sky], 0.19**0.5)
+    posterior = fit_nle(KEY, theta[sky[:-800]], x[:-800], [dist.Uniform(-1, 1)] * 3)
+    result = calibrate(KEY, posterior, theta[-800:], x[-800:], 128)
+    np.testing.assert_allclose(result.coverage([0.68, 0.95]), [0.68, 0.95], atol=0.06)
+
+
+@pytest.mark.parametrize("simulations", [100, 256, 400])
+def test_a_small_design_covers_the_prior_that_it_was_drawn_from(rng, simulations):
+    theta, others = np.split(rng.random((simulations + 1024, 3), "f4"), [simulations])
+    assert np.mean(excludes(Region.around(theta), others)) < 0.05
+
+
 THETA = np.random.default_rng(1).normal(size=(40, 3))
 
 
@@ -153,7 +184,9 @@ THETA = np.random.default_rng(1).normal(size=(40, 3))
         ({"x": np.ones((40, 2))}, "x never varies"),
         ({"x": THETA[:5]}, "one row for each"),
         ({"theta": THETA[:, [0, 1, 0]]}, "linear function"),
-        ({"groups": np.arange(40) % 5}, "needs 16 simulations"),
+        ({"groups": np.arange(40) % 5}, "at least 16 simulations"),
+        ({"theta": THETA[np.arange(40) % 8]}, "not 7.*groups=numpy.arange"),
+        ({"validation_rows": np.arange(40) // 30}, "mask must be boolean"),
         ({"density": "nsf"}, "density must be"),
         ({"members": [3, 50]}, "members must be pairs"),
         ({"validation_rows": [40]}, "validation_rows must index"),

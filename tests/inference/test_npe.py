@@ -29,7 +29,8 @@ def test_one_parameter_can_have_two_modes(rng):
 def test_proposal_restores_the_prior(rng):
     theta = rng.normal(1, 1, ROWS)
     x, prior = rng.normal(theta), dist.Normal(0, 1)
-    samples = fit_npe(KEY, theta, x, prior, proposal=dist.Normal(1, 1)).sample(KEY, 0, 10_000)
+    posterior = fit_npe(KEY, theta, x, prior, np.arange(ROWS), proposal=dist.Normal(1, 1))
+    samples = posterior.sample(KEY, 0, 10_000)
     np.testing.assert_allclose([np.mean(samples), np.var(samples)], [0, 0.5], atol=0.06)
     with pytest.raises(ValueError, match="does not follow the prior"):
         fit_npe(KEY, theta, x, prior)

@@ -82,6 +82,9 @@ def test_honest_designs_are_never_refused():
         prepare(np.column_stack([cosmologies, rng.uniform(size=12 * rows)]))
         prepare(np.repeat(rng.uniform(size=(rows, 2)), rng.integers(1, 9, rows), axis=0))
         prepare(np.column_stack([rng.normal(0.9, 0.4, rows), rng.random(rows)]), proposal=wide)
+        rounded = np.column_stack([cosmologies.round(2), rng.uniform(size=12 * rows)])
+        prepare(rounded, groups=np.arange(12 * rows) // 12)
+        prepare(rng.uniform(size=(rows, 2)).round(1 + seed % 3))
         method = ("sobol", "halton")[seed % 2]
         prepare(quasi_random_design(jax.random.key(seed), BOX, rows, method=method))
 
@@ -94,11 +97,21 @@ def test_honest_designs_are_never_refused():
         UNIFORM[:, [0, 0]],
         np.column_stack([UNIFORM[:, 0], (np.arange(2000) % 3 + 0.5) / 3]),
         np.vstack([UNIFORM, np.full((1000, 2), 0.3)]),
+        np.column_stack([UNIFORM[:, 0], np.resize(np.linspace(0.03, 0.4, 10), 2000)]),
+        np.column_stack([UNIFORM[:, 0], np.resize(np.geomspace(0.1, 0.5, 10), 2000)]),
+        np.column_stack([UNIFORM[:, 0], stats.norm.ppf(UNIFORM[:, 1], 0.5, 0.08).round(2)]),
+        0.1 + (0.4 * UNIFORM[:, ::-1] // 0.05) * 0.05,
     ],
 )
 def test_other_draws_are_refused(theta):
     with pytest.raises(ValueError, match=r"does not follow the prior.*fit_nle"):
         prepare(theta)
+
+
+def test_rows_with_equal_parameters_are_one_simulation_unless_groups_say_otherwise():
+    sky = np.tile(np.arange(500), 4)
+    np.testing.assert_array_equal(prepare(UNIFORM[sky]).groups, sky)
+    np.testing.assert_array_equal(prepare(UNIFORM[sky], groups=sky // 2).groups, sky // 2)
 
 
 def test_weights_are_prior_over_proposal():

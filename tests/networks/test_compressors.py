@@ -27,7 +27,7 @@ X = reference.spectra(RNG, UNIT, 150)
 X[:, 0] = 0.1
 ROWS = 600
 HELD_OUT = np.arange(ROWS) % 6 == 0
-SMALL = {"members": 2, "width": 16, "validation": HELD_OUT, "max_epochs": 15}
+SMALL = {"members": 2, "width": 16, "validation_rows": HELD_OUT, "max_epochs": 15}
 
 
 class OnDisk:
@@ -195,10 +195,10 @@ def test_faces_are_streamed_and_their_variance_and_skewness_are_learnt():
         {"x": np.ma.masked_greater(X[:ROWS], 0.01)},
         {"groups": np.zeros(5)},
         {"groups": HELD_OUT},
-        {"validation": 1.5},
-        {"validation": np.arange(100)},
-        {"validation": HELD_OUT, "groups": np.arange(ROWS) // 4},
-        {"validation": HELD_OUT, "theta": THETA[np.arange(ROWS) // 4]},
+        {"validation_fraction": 1.5},
+        {"validation_rows": HELD_OUT.astype(int)},
+        {"validation_rows": HELD_OUT, "groups": np.arange(ROWS) // 4},
+        {"validation_rows": HELD_OUT, "theta": THETA[np.arange(ROWS) // 4]},
         {"members": 0},
         {"depth": 0},
         {"noise": -1},

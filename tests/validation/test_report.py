@@ -199,6 +199,17 @@ def test_bad_input_is_named(options, message):
         report(toy.EdgedGaussian(), **options)
 
 
+def test_rows_with_equal_parameters_are_one_simulation():
+    given, default = (report(toy.EdgedGaussian(), groups=groups) for groups in (GROUPS, None))
+    assert str(default) == str(given)
+
+
+def test_mocks_from_another_prior_are_refused():
+    narrow = (THETA + THETA.mean(axis=0)) / 2
+    with pytest.raises(ValueError, match="does not follow the posterior's prior"):
+        validate(KEY, toy.EdgedGaussian(), narrow, X, names=toy.NAMES)
+
+
 def test_only_an_ensemble_has_members():
     with pytest.raises(ValueError, match="ensemble"):
         ensemble_shifts(KEY, toy.EdgedGaussian(), OBSERVED)

@@ -90,6 +90,7 @@ def test_blinding_is_a_shift_that_leaves_no_edge():
     assert credible_intervals(SAMPLES)[2].lower is None
     assert credible_intervals(hidden)[2].lower is not None
     assert blind(CHAINS, FIDUCIAL, toy.PRIOR).samples.shape == CHAINS.samples.shape
+    assert credible_intervals(blind(CHAINS, FIDUCIAL, toy.PRIOR))[2].lower is not None
 
 
 def test_nothing_shown_depends_on_the_location():
@@ -136,6 +137,8 @@ def test_export_to_arviz():
         (lambda: credible_intervals(SAMPLES[:50]), "at least 100"),
         (lambda: credible_intervals(SAMPLES * [1, 0, 1]), "never varies"),
         (lambda: credible_intervals(CHAINS.samples[None]), "one observation"),
+        (lambda: credible_intervals(CHAINS.samples), "one observation"),
+        (lambda: blind(CHAINS.samples, FIDUCIAL, toy.PRIOR), "one observation"),
         (lambda: blind(SAMPLES, [0.3], toy.PRIOR), "fiducial"),
         (lambda: blind(SAMPLES, FIDUCIAL, dist.Normal()), "prior must"),
         (lambda: blind(blind(SAMPLES, FIDUCIAL, toy.PRIOR), FIDUCIAL, toy.PRIOR), "already"),

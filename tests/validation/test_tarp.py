@@ -72,7 +72,8 @@ def test_references_do_not_learn_the_truth_from_rows_of_its_simulation():
     theta, useless = RNG.normal(size=(40, 2))[groups], RNG.normal(size=(40, 60))[groups]
     samples = RNG.normal(size=(200, 100, 2))
     assert tarp_coverage(KEY, theta, samples, useless, groups=groups).passed
-    assert not tarp_coverage(KEY, theta, samples, useless).passed
+    assert tarp_coverage(KEY, theta, samples, useless).passed
+    assert not tarp_coverage(KEY, theta, samples, useless, groups=np.arange(200)).passed
 
 
 def test_p_values_are_uniform_when_rows_share_simulations():
