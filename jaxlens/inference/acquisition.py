@@ -6,9 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens._arrays import Values, require
+from jaxlens._arrays import Values, require, whole_number
 from jaxlens.inference.likelihood import ExtrapolationWarning, LikelihoodPosterior
-from jaxlens.inference.prior import as_count
 from jaxlens.inference.region import excludes, whiten
 from jaxlens.networks.data import host_rng
 from jaxlens.networks.ridge import with_ones
@@ -50,8 +49,8 @@ def propose_simulations(
     from scipy.spatial import KDTree
     from scipy.special import softmax
 
-    n, weights = as_count("n", n), np.asarray(posterior.weights, float)
-    count = as_count("candidates", max(2048, 50 * n) if candidates is None else candidates, n)
+    n, weights = whole_number("n", n), np.asarray(posterior.weights, float)
+    count = whole_number("candidates", max(2048, 50 * n) if candidates is None else candidates, n)
     require(np.count_nonzero(weights) > 1, "posterior must have at least two members")
     require(np.ndim(x_observed) <= 1, "x_observed must be one observation")
     require(exclusion is None or exclusion >= 0, f"exclusion must be 0 or more, not {exclusion}")

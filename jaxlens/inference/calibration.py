@@ -17,6 +17,7 @@ from jaxlens.inference.marginal import as_subset, kernel_densities, marginal_log
 from jaxlens.inference.posterior import OutOfRangeWarning
 from jaxlens.inference.quasi_random import quasi_random_design
 from jaxlens.inference.sampling import ConvergenceError, ConvergenceWarning
+from jaxlens.networks.data import number_simulations
 
 #: Samples drawn at once by `calibrate`: few enough to stay in cache.
 _SAMPLES_AT_ONCE = 2**13
@@ -132,8 +133,8 @@ def calibrate(
         x: Their data, (row, feature).
         n_samples: Samples for each row. Coverage is accurate to 1 / `n_samples`, apart
             from the scatter of the rows.
-        groups: The simulation behind each row, if rows share them. It enters only the
-            standard error.
+        groups: The simulation behind each row, by default that of equal `theta`. It
+            enters only the standard error.
         marginal: Indices of parameters whose marginal posterior is also to be tested, on
             the same samples. Its density at the truth comes from quadrature over the other
             parameters, and its highest-density regions from a kernel estimate, at a cost
@@ -142,7 +143,7 @@ def calibrate(
     theta, x = finite_table("theta", theta), finite_table("x", x)
     rows, dimensions = theta.shape
     require(len(x) == rows, f"theta and x must have equally many rows, not {rows} and {len(x)}")
-    labels = number_groups(groups, rows)
+    labels = number_simulations(groups, theta)
     require(n_samples > dimensions, f"n_samples must exceed {dimensions}, not {n_samples}")
     keep = None if marginal is None else as_subset("marginal", marginal, dimensions)
     log_prior = np.asarray(posterior.prior.log_prob(theta), float)
@@ -192,13 +193,6 @@ def calibrate(
 def finite_table(name: str, value: Values) -> np.ndarray:
     """A (row, column) array on the host, without NaN or infinite values."""
     return _finite(name, as_table(name, value))
-
-
-def number_groups(groups: Values | None, rows: int) -> np.ndarray:
-    """Number the simulation behind each row from 0; without `groups`, each row is its own."""
-    labels = np.arange(rows) if groups is None else np.asarray(groups)
-    require(labels.shape == (rows,), f"groups must have shape ({rows},), not {labels.shape}")
-    return np.unique(labels, return_inverse=True)[1]
 
 
 def standard_error(values: np.ndarray, labels: np.ndarray) -> float:

@@ -14,23 +14,22 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxlens import storage
-from jaxlens._arrays import Values, is_traced, nan_unless, require
+from jaxlens._arrays import Values, is_traced, nan_unless, require, whole_number
 from jaxlens.inference import importance
 from jaxlens.inference.baseline import Baseline
 from jaxlens.inference.nuts import Chains, require_reach, sample_nuts
 from jaxlens.inference.posterior import (
     AbstractPosterior,
     OutOfRangeWarning,
-    field_arrays,
-    read_field,
 )
-from jaxlens.inference.prior import Prior, as_count, from_quantiles
+from jaxlens.inference.prior import Prior, from_quantiles
 from jaxlens.inference.quasi_random import unit_cube
 from jaxlens.inference.region import Region, excludes
 from jaxlens.inference.sampling import ConvergenceError, ConvergenceWarning, in_threads
 from jaxlens.networks import History, Standardiser, initialise_ensemble
 from jaxlens.networks.flows import MaskedAutoregressiveFlow
 from jaxlens.networks.mixture import MixtureDensity
+from jaxlens.storage import field_arrays, read_field
 
 DENSITIES: dict[str, Any] = {"maf": MaskedAutoregressiveFlow, "mdn": MixtureDensity}
 
@@ -136,14 +135,14 @@ class LikelihoodPosterior(AbstractPosterior):
         """
         x = self._observation(x_observed)
         excused = False if is_traced(x, self.x_range) else self._remote(x).any(axis=1)
-        return self._draw(key, x, as_count("n", n), self._fit(x, excused), excused)[0]
+        return self._draw(key, x, whole_number("n", n), self._fit(x, excused), excused)[0]
 
     def sample_with_log_prob(
         self, key: Array, x_observed: Values, n: int | np.integer
     ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
         """The samples of `sample`, and their log densities at no extra cost."""
         x = self._observation(x_observed)
-        return self._draw(key, x, as_count("n", n), self._fit(x))
+        return self._draw(key, x, whole_number("n", n), self._fit(x))
 
     def nuts(self, key: Array, x_observed: Values, n: int | np.integer, **options: Any) -> Chains:
         """Run checked NUTS chains of `n` draws each, for each observation.

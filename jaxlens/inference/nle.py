@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxlens._arrays import Values, require
+from jaxlens._arrays import Values, require, whole_number
 from jaxlens.inference.baseline import fit_baseline
 from jaxlens.inference.conditioning import extremes
 from jaxlens.inference.design import as_simulations, succeeded
 from jaxlens.inference.likelihood import DENSITIES, LikelihoodPosterior
-from jaxlens.inference.prior import Prior, as_count
+from jaxlens.inference.prior import Prior
 from jaxlens.inference.region import Region
 from jaxlens.networks import ensemble_weights, initialise_ensemble, split_rows, train_ensemble
 from jaxlens.networks.data import require_simulations
@@ -99,7 +99,7 @@ def fit_nle(
         max_features = min(32, max(simulations // _SIMULATIONS_PER_FEATURE, 2 * prior.dimensions))
     design = np.unique(theta, axis=0)
     region = Region.around(design)
-    if x.shape[1] <= as_count("max_features", max_features):
+    if x.shape[1] <= whole_number("max_features", max_features):
         _warn_if_discrete(x)
     baseline, values, conditions = fit_baseline(theta, x, groups, rows[0], max_features)
 

@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jaxlens._arrays import Values, as_floating, require
-from jaxlens.inference.prior import Prior, as_count, bound, from_quantiles, log_stretch, unbound
+from jaxlens._arrays import Values, as_floating, require, whole_number
+from jaxlens.inference.prior import Prior, bound, from_quantiles, log_stretch, unbound
 from jaxlens.inference.quasi_random import unit_cube
 from jaxlens.inference.sampling import ConvergenceWarning, in_threads, prior_extent
 from jaxlens.networks.data import host_rng
@@ -103,9 +103,9 @@ def sample_nuts(
         ConvergenceWarning: R-hat or the effective sample size fails for any parameter, or more
             than 1% of the draws diverged. `Chains.converged` says for which observations.
     """
-    prior, n = Prior.from_numpyro(prior), as_count("n", n, 4)
-    chains, warmup = as_count("chains", chains, 2), as_count("warmup", warmup)
-    max_tree_depth = as_count("max_tree_depth", max_tree_depth)
+    prior, n = Prior.from_numpyro(prior), whole_number("n", n, 4)
+    chains, warmup = whole_number("chains", chains, 2), whole_number("warmup", warmup)
+    max_tree_depth = whole_number("max_tree_depth", max_tree_depth)
     require(0 < target_acceptance < 1, "target_acceptance must lie between 0 and 1")
     batch, observations = _observations(x_observed)
     starts = None if start is None else _stretched_starts(start, prior, batch, chains)

@@ -13,9 +13,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxlens import storage
-from jaxlens._arrays import Values, as_floating, is_traced, require
+from jaxlens._arrays import Values, as_floating, is_traced, require, whole_number
 from jaxlens.inference.conditioning import Conditioning
-from jaxlens.inference.prior import Prior, as_count, bound, is_outside, log_stretch, unbound
+from jaxlens.inference.prior import Prior, bound, is_outside, log_stretch, unbound
 from jaxlens.networks import Flow, History, Standardiser
 from jaxlens.networks.flows import normal_log_prob
 from jaxlens.storage import field_arrays, read_field
@@ -109,14 +109,14 @@ class NeuralPosterior(AbstractPosterior):
     ) -> Float[Array, "... n parameter"]:
         """Draw `n` independent samples for each observation of shape (..., feature)."""
         x = self._observation(x_observed)
-        return _sample(self._without_history(), key, x, as_count("n", n))[0]
+        return _sample(self._without_history(), key, x, whole_number("n", n))[0]
 
     def sample_with_log_prob(
         self, key: Array, x_observed: Values, n: int | np.integer
     ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
         """The samples of `sample`, and their log densities at no extra cost."""
         return _sample(
-            self._without_history(), key, self._observation(x_observed), as_count("n", n)
+            self._without_history(), key, self._observation(x_observed), whole_number("n", n)
         )
 
     def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:

@@ -76,13 +76,6 @@ def factors(distribution: Any) -> Sequence[Any]:
     )
 
 
-def as_count(name: str, n: Any, least: int = 1) -> int:
-    """Check a number of draws."""
-    if not isinstance(n, int | np.integer) or n < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {n!r}")
-    return int(n)
-
-
 def _describe(distribution: Any) -> tuple[Any, ...]:
     """The fields of `Prior` for one NumPyro distribution."""
     import numpyro.distributions as dist

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens.inference.prior import Prior, as_count, factors, from_quantiles
+from jaxlens._arrays import whole_number
+from jaxlens.inference.prior import Prior, factors, from_quantiles
 from jaxlens.networks.data import host_rng
 
 
@@ -44,7 +45,7 @@ def quasi_random_design(
         for block, log in zip(blocks, logarithmic, strict=True)
     ]
     ends = np.cumsum([part.dimensions for part in priors])
-    cube = unit_cube(host_rng(key), as_count("n", n), int(ends[-1]), method)
+    cube = unit_cube(host_rng(key), whole_number("n", n), int(ends[-1]), method)
     columns = map(from_quantiles, priors, np.split(cube, ends[:-1], axis=1))
     return np.hstack([np.exp(c) if log else c for c, log in zip(columns, logarithmic, strict=True)])
 
