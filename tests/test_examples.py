@@ -9,6 +9,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.mark.recipe
 def test_quickstart():
     names = runpy.run_path(str(EXAMPLES / "quickstart.py"))
     assert names["recovered"].imag.std() < 1e-4 * names["recovered"].real.std()
@@ -30,6 +31,7 @@ def test_csst_analysis():
     assert min(scores.values()) > 0.5
 
 
+@pytest.mark.recipe
 def test_born_convergence_of_nbody_shells_matches_limber(data_dir):
     ratios = runpy.run_path(str(EXAMPLES / "nbody_limber.py"))["main"](data_dir / "nbody" / "run_a")
     np.testing.assert_allclose(ratios, 1, atol=0.05)

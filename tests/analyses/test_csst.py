@@ -92,6 +92,7 @@ def test_training_on_ever_new_mocks(tmp_path, monkeypatch):
     assert summary["log_posterior"] > summary["log_prior"] + 0.5
 
 
+@pytest.mark.recipe
 def test_mocks_have_the_correlations_of_the_nbody_sky(data_dir):
     shells = jl.io.read_shells(data_dir / "nbody" / "run_a")
     mocks = Mocks(SIZES["quick"], shells)

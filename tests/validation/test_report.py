@@ -225,6 +225,7 @@ def test_a_learned_likelihood_passes_and_scores_as_the_exact_posterior():
     assert result.calibration.marginal.log_posterior == pytest.approx(exact, abs=0.03)
 
 
+@pytest.mark.recipe
 def test_the_example(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "validate_posterior.py"
     result = runpy.run_path(str(script))["main"](tmp_path)
