@@ -1,8 +1,7 @@
 """Pseudo-Cl and its coupling matrix, against NumPy and NaMaster.
 
 The footprint is DES Y3's if JAXLENS_TEST_DATA names the folder of outside data,
-and else a cap of the same area. At nside 512, `--memory-gb 4` stores all of the
-transform's tables.
+and else a cap of the same area.
 """
 
 import argparse
@@ -73,7 +72,7 @@ def patch():
 
 
 def survey(nside, nmt, **options):
-    sky = Sphere(nside, spins=(2,), **options)
+    sky = Sphere(nside, **options)
     mask, gamma = footprint(nside), reference.seeded_shear(nside, 4)
     lmax, edges = sky.lmax, square_root_edges(sky.lmax, 28)
     built = {}

@@ -14,7 +14,7 @@ from jaxlens.survey.survey import Survey
 DES_Y3_NOISE_CORRECTION = ((0.97, 0.985, 0.990, 0.995), (0.1, 0.05, 0.035, 0.035))
 
 #: Amon et al., "Dark Energy Survey Year 3 results: cosmology from cosmic shear and
-#: robustness to data calibration" (arXiv:2105.13543), table 1.
+#: robustness to data calibration" (arXiv:2105.13543).
 _DENSITY_ARCMIN2 = (1.476, 1.479, 1.484, 1.461)
 _SIGMA_E = (0.243, 0.262, 0.259, 0.301)
 _SHIFT_WIDTHS = (0.018, 0.015, 0.011, 0.017)

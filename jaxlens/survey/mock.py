@@ -62,7 +62,7 @@ def mock_shear(
         eta_IA: The exponent of their evolution.
         m: The multiplicative bias, shaped as `A_IA` may be.
         dz: The shift of n(z): one, or one for each bin.
-        source_bias: The linear bias b of the sources, likewise. 0 turns
+        source_bias: The linear bias b of the sources, shaped as `A_IA` may be. 0 turns
             source clustering off.
 
     Returns:
