@@ -46,7 +46,7 @@ class Footprints(eqx.Module):
 
     overlap: np.ndarray | Array
     pixels: Any = eqx.field(repr=False)
-    slots: Any = eqx.field(repr=False)
+    pixel_shape: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, geometry: Geometry, mask: Values | None = None, count: Any = 1) -> None:
         most = len(_ROTATIONS) if isinstance(geometry, Sphere) else 1
@@ -70,25 +70,27 @@ class Footprints(eqx.Module):
                 f"{count} footprints do not fit: two share {self.overlap.max():.0%} of their area"
             )
             warnings.warn(message, stacklevel=3)
-        slots = np.where(inside, inside.cumsum().reshape(inside.shape) - 1, own.size)
-        self.pixels, self.slots = (
-            jax.device_put(x.astype(np.int32)) for x in (copies[best], slots)
-        )
+        self.pixels, self.pixel_shape = jax.device_put(copies[best].astype(np.int32)), inside.shape
 
     def cut(self, maps: Values) -> Inexact[Array, "..."]:
         """Turn `(..., *pixels)` into `(..., copy, *pixels)`, zero outside the footprint."""
         array = jnp.asarray(as_floating("maps", maps))
-        if array.shape[-self.slots.ndim :] != self.slots.shape:
-            raise ValueError(f"maps has shape {array.shape}, but must end in {self.slots.shape}")
+        if array.shape[-len(self.pixel_shape) :] != self.pixel_shape:
+            raise ValueError(f"maps has shape {array.shape}, but must end in {self.pixel_shape}")
         return self.spread(self.gather(array))
 
     def gather(self, maps: Array) -> Array:
         """The values in each copy, `(..., copy, n)`, in the order of the footprint's pixels."""
-        return maps.reshape(*maps.shape[: -self.slots.ndim], -1)[..., self.pixels]
+        return maps.reshape(*maps.shape[: -len(self.pixel_shape)], -1)[..., self.pixels]
 
     def spread(self, values: Array) -> Array:
         """Turn values `(..., n)` in the footprint's pixels into maps."""
-        return jnp.take(values, self.slots, axis=-1, mode="fill", fill_value=0)
+        batch = values.shape[:-1]
+        places = jnp.zeros((*batch, math.prod(self.pixel_shape)), values.dtype).at[
+            ..., self.pixels[0]
+        ]
+        maps = places.set(values, indices_are_sorted=True, unique_indices=True)
+        return maps.reshape(batch + self.pixel_shape)
 
 
 def _rotated(pixels: np.ndarray, npix: int) -> np.ndarray:
