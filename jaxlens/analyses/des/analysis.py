@@ -200,5 +200,6 @@ def _footprints(key: Array, posterior: Any, truth: Design, x: np.ndarray) -> lis
     inside = np.clip(theta, prior.low, prior.high)
     scores = calibrate(key, posterior, inside, x, 2 * _DRAWS, marginal=(0, 1))
     reached = np.isclose(inside, theta)[:, :2].all(axis=1)
+    assert scores.marginal is not None
     credibility = np.where(reached, scores.marginal.credibility, 1)
     return list(map(report.describe_posterior, scores.samples, credibility))

@@ -37,10 +37,10 @@ class Summaries(eqx.Module):
 
     def __init__(self, key: Array, mocks: Mocks, size: Size, fiducial: Array) -> None:
         sphere, share = mocks.sphere, np.asarray(mocks.share)
-        ends = np.sqrt([_LOWEST_ELL, sphere.lmax + 1])
+        low, high = np.sqrt([_LOWEST_ELL, sphere.lmax + 1])
         # Narrower bands than these would be beyond what the footprint resolves.
-        bands = min(size.bands, max(math.floor(ends[1] - ends[0]), 1))
-        self.spectra = PseudoClPlan(sphere, share, np.rint(np.linspace(*ends, bands + 1) ** 2))
+        bands = min(size.bands, max(math.floor(high - low), 1))
+        self.spectra = PseudoClPlan(sphere, share, np.rint(np.linspace(low, high, bands + 1) ** 2))
         peaks = PeakPlan(sphere, share, size.radii_arcmin, size.peak_bins)
         self.peaks = fit_peak_ranges(fiducial, peaks, iterations=0)
         touched = len(FacePlan(sphere.nside, share).faces)
