@@ -86,10 +86,10 @@ class Footprints(eqx.Module):
     def spread(self, values: Array) -> Array:
         """Turn values `(..., n)` in the footprint's pixels into maps."""
         batch = values.shape[:-1]
-        places = jnp.zeros((*batch, math.prod(self.pixel_shape)), values.dtype).at[
-            ..., self.pixels[0]
-        ]
-        maps = places.set(values, indices_are_sorted=True, unique_indices=True)
+        maps = jnp.zeros((*batch, math.prod(self.pixel_shape)), values.dtype)
+        maps = maps.at[..., self.pixels[0]].set(
+            values, indices_are_sorted=True, unique_indices=True
+        )
         return maps.reshape(batch + self.pixel_shape)
 
 
