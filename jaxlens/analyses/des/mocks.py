@@ -29,6 +29,9 @@ from jaxlens.survey import (
 
 FOOTPRINTS = 4
 
+#: With 12 shells, the nearest bin's spectra would be 5% above those of a finer lightcone.
+_SHELLS_TO_IMITATE = 24
+
 #: The simulation of the paper's figure 7, with a mild alignment. The rest are prior means.
 FIDUCIAL = {"Omega_m": 0.29, "S8": 0.82, "w0": -0.83, "A_IA": 0.5}
 
@@ -45,7 +48,8 @@ class Mocks(eqx.Module):
     Args:
         size: The resolution and shells.
         like: N-body shells to imitate. The galaxies and the matter then end where the
-            shells do, and the band limit is at most 1.5 times their nside.
+            shells do, the band limit is at most 1.5 times their nside, and there are at least
+            24 shells.
         mask: The observed share of each pixel, at the resolution of `size` or finer.
             Pixels that are half observed or less are dropped. By default, `des_like_mask`.
         nz: Four redshift distributions; by default those of `des_y3_survey`.
@@ -64,15 +68,16 @@ class Mocks(eqx.Module):
     ) -> None:
         survey, nside, lmax = des_y3_survey(nz), size.nside, 2 * size.nside
         # The margin holds the galaxies that a shift of n(z) moves outwards.
-        depth = float(survey.nz.z[-1]) + 0.1
+        depth, count = float(survey.nz.z[-1]) + 0.1, size.shells
         if like is not None:
             lmax = min(lmax, 3 * like.nside // 2)
             nside = min(nside, 2 ** math.ceil(math.log2(lmax / 2)))
             depth = min(depth, float(like.z_edges[-1]))
+            count = max(count, _SHELLS_TO_IMITATE)
             survey = des_y3_survey(nz, z_max=depth)
         share = des_like_mask(nside) if mask is None else degrade_mask(mask, nside)
         self.share = jax.device_put(np.where(share > 0.5, share, 0).astype(np.float32))
-        self.z_edges = jax.device_put(shell_edges(size.shells, depth))
+        self.z_edges = jax.device_put(shell_edges(count, depth))
         self.plan = MockPlan(
             Sphere(nside, lmax),
             survey,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxlens._arrays import Values
 from jaxlens.analyses.des.mocks import Mocks
 from jaxlens.analyses.des.sizes import Size
 from jaxlens.geometry import FacePlan, to_faces
@@ -35,7 +36,7 @@ class Summaries(eqx.Module):
     noise_variance: Array
     noise_peaks: Array
 
-    def __init__(self, key: Array, mocks: Mocks, size: Size, fiducial: Array) -> None:
+    def __init__(self, key: Array, mocks: Mocks, size: Size, fiducial: Values) -> None:
         sphere, share = mocks.sphere, np.asarray(mocks.share)
         low, high = np.sqrt([_LOWEST_ELL, sphere.lmax + 1])
         # Narrower bands than these would be beyond what the footprint resolves.
