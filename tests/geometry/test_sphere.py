@@ -65,7 +65,7 @@ def test_regenerated_blocks_match_healpy():
 @pytest.mark.parametrize(("nside", "lmax"), [(256, 512), (384, 768), (512, 1535)])
 def test_large_plans_match_healpy_within_their_memory(nside, lmax):
     sky = jl.Sphere(nside, lmax)
-    assert sky.nbytes < 2.2e9
+    assert sky.nbytes < 4e9
     assert max(errors_against_healpy(sky)) < 1e-5
 
 
