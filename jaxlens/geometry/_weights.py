@@ -38,6 +38,15 @@ def as_weights(name: str, weights: Values, geometry: Geometry) -> Any:
     return jnp.where(good, maps, jnp.nan) if is_traced(maps) else maps
 
 
+def as_one_mask(mask: Values | None, geometry: Geometry) -> np.ndarray:
+    """One concrete map of weights on the host; all ones for None."""
+    if mask is None:
+        return np.ones(geometry.pixel_shape)
+    weights = np.asarray(as_weights("mask", mask, geometry), float)
+    require(weights.shape == geometry.pixel_shape, f"mask must be one map, not {weights.shape}")
+    return weights
+
+
 def as_slice_mask(mask: Values | None, gamma: Any, geometry: Geometry) -> Any:
     """Give a mask shared by the slices of `gamma` its rank, and check the unmasked pixels."""
     if mask is None:

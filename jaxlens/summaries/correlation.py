@@ -72,6 +72,12 @@ class CorrelationPlan(eqx.Module):
         return jnp.ones(len(self.edges_arcmin) - 1, bool)
 
 
+def data_vector(xi_plus: Array, xi_minus: Array) -> Array:
+    """Flatten two of `(..., pair, angle)` in the order that data and theory share."""
+    both = jnp.concatenate([xi_plus, xi_minus], axis=-2)
+    return both.reshape(*both.shape[:-2], math.prod(both.shape[-2:]))
+
+
 def _report_unresolved(resolved: np.ndarray, lmax: int) -> None:
     unit = 1 / (max(lmax, 1) * ARCMIN)
     message = (
@@ -106,8 +112,7 @@ class ShearCorrelation(eqx.Module):
     @property
     def vector(self) -> Float[Array, "..."]:
         """All of xi+, pair by pair, and then all of xi-: `(..., 2 * pair * angle)`."""
-        both = jnp.concatenate([self.xi_plus, self.xi_minus], axis=-2)
-        return both.reshape(*both.shape[:-2], math.prod(both.shape[-2:]))
+        return data_vector(self.xi_plus, self.xi_minus)
 
     def pool(self, axis: int = -1) -> "ShearCorrelation":
         """Combine separate fields by adding their pair sums.

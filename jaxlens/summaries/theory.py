@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxlens._arrays import Values, as_floating, is_traced, require
 from jaxlens.cosmology.background import gauss_legendre
 from jaxlens.geometry.wigner import wigner_d
+from jaxlens.summaries.correlation import data_vector
 
 #: The sum over multipoles fades out as an error function of ell theta, with this centre
 #: and width, and ends where that is 3e-7. Beyond it a smooth spectrum's terms cancel.
@@ -95,8 +96,7 @@ class TheoryCorrelation(eqx.Module):
     @property
     def vector(self) -> Float[Array, "..."]:
         """All of xi+, pair by pair, and then all of xi-, as in `ShearCorrelation.vector`."""
-        both = jnp.concatenate([jnp.atleast_2d(self.xi_plus), jnp.atleast_2d(self.xi_minus)], -2)
-        return both.reshape(*both.shape[:-2], math.prod(both.shape[-2:]))
+        return data_vector(jnp.atleast_2d(self.xi_plus), jnp.atleast_2d(self.xi_minus))
 
 
 def theory_correlation(spectra: Values, plan: TheoryCorrelationPlan) -> TheoryCorrelation:

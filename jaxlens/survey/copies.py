@@ -13,7 +13,7 @@ from jaxtyping import Array, Inexact
 
 from jaxlens._arrays import Values, as_floating, require
 from jaxlens.geometry import Geometry, Sphere
-from jaxlens.geometry._weights import as_weights
+from jaxlens.geometry._weights import as_one_mask
 
 #: Quarter turns about the pole, each with or without a half turn about the x axis.
 _ROTATIONS = tuple(itertools.product((False, True), range(4)))
@@ -54,10 +54,7 @@ class Footprints(eqx.Module):
             raise ValueError(
                 f"a {type(geometry).__name__} holds from 1 to {most} footprints, not {count!r}"
             )
-        inside = np.ones(geometry.pixel_shape, bool)
-        if mask is not None:
-            inside = np.asarray(as_weights("mask", mask, geometry)) > 0
-        require(inside.shape == geometry.pixel_shape, f"mask must be one map, not {inside.shape}")
+        inside = as_one_mask(mask, geometry) > 0
         require(inside.any(), "mask is empty")
         own = np.flatnonzero(inside)
         copies = own[None] if count == 1 else _rotated(own, inside.size)

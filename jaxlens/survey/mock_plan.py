@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxlens._arrays import Values, require
 from jaxlens.cosmology import RedshiftDistribution
 from jaxlens.geometry import Geometry
-from jaxlens.geometry._weights import as_weights
+from jaxlens.geometry._weights import as_one_mask
 from jaxlens.simulate.gaussian import as_spectra
 from jaxlens.survey.copies import Footprints
 from jaxlens.survey.shapes import ShapeCatalogue
@@ -73,10 +73,7 @@ class MockPlan(eqx.Module):
         iterations: Any = 0,
         allow_missing_matter: bool = False,
     ) -> None:
-        share = np.ones(geometry.pixel_shape)
-        if mask is not None:
-            share = np.asarray(as_weights("mask", mask, geometry), float)
-        require(share.shape == geometry.pixel_shape, f"mask must be one map, not {share.shape}")
+        share = as_one_mask(mask, geometry)
         require(share <= 1, "mask is the observed share of each pixel, so it cannot exceed 1")
         if catalogue is None:
             galaxies = np.outer(survey.galaxies_per_pixel(geometry), share)
