@@ -3,6 +3,7 @@
 from jaxlens.summaries.apodisation import apodise
 from jaxlens.summaries.bands import BandPlan, Spectra, band_powers
 from jaxlens.summaries.correlation import CorrelationPlan, ShearCorrelation, shear_correlation
+from jaxlens.summaries.moments import MomentPlan, Moments, map_moments
 from jaxlens.summaries.pca import pca_denoise
 from jaxlens.summaries.peak_plan import DES_RADII_ARCMIN, PeakPlan
 from jaxlens.summaries.peaks import find_peaks, fit_peak_ranges, peak_counts
@@ -20,6 +21,8 @@ __all__ = [
     "DES_RADII_ARCMIN",
     "BandPlan",
     "CorrelationPlan",
+    "MomentPlan",
+    "Moments",
     "PeakPlan",
     "PseudoClPlan",
     "ShearCorrelation",
@@ -32,6 +35,7 @@ __all__ = [
     "denoise_shear",
     "find_peaks",
     "fit_peak_ranges",
+    "map_moments",
     "pca_denoise",
     "peak_counts",
     "predict_pseudo_cl",
