@@ -9,19 +9,21 @@ from jaxtyping import Array
 from jaxlens._arrays import Values
 
 
-def _stretch(theta: Array) -> Array:
+def _stretch(theta: Any) -> Array:
     """S8 / sigma8."""
     return jnp.sqrt(theta[..., 0] / 0.3)
 
 
 def to_s8(theta: Values) -> Array:
-    """Turn `(..., 2)` holding Omega_m and sigma8 into Omega_m and S8."""
+    """Turn the sigma8 of `(..., parameter)`, which starts with Omega_m and sigma8, into S8."""
     values = jnp.asarray(theta)
     return values.at[..., 1].multiply(_stretch(values))
 
 
 class InS8(eqx.Module):
     """Changes the variables of a posterior or prior; `calibrate` accepts the result.
+
+    It is also a `view` for `compare_summaries`. Any parameters after the first two are unchanged.
 
     Attributes:
         base: The density over Omega_m and sigma8.
@@ -33,6 +35,30 @@ class InS8(eqx.Module):
     def prior(self) -> "InS8":
         """The posterior's prior, in the same variables."""
         return InS8(self.base.prior)
+
+    @property
+    def low(self) -> Array:
+        """The lower edges of a box around a prior; this and the next three serve marginals."""
+        return to_s8(self.base.low)
+
+    @property
+    def high(self) -> Array:
+        """Its upper edges."""
+        return to_s8(self.base.high)
+
+    @property
+    def centre(self) -> Array:
+        """The prior's centre."""
+        return to_s8(self.base.centre)
+
+    @property
+    def whitening(self) -> Any:
+        """The base prior's whitening, which is near enough to place a quadrature's nodes."""
+        return self.base.whitening
+
+    def convert(self, theta: Values) -> Array:
+        """The base's parameters in the new variables."""
+        return to_s8(theta)
 
     def log_prob(self, theta: Values, *x: Values) -> Array:
         """The log density at Omega_m and S8."""
