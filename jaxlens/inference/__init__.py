@@ -9,6 +9,7 @@ from jaxlens.inference.calibration import (
     pit,
 )
 from jaxlens.inference.likelihood import ExtrapolationWarning, LikelihoodPosterior
+from jaxlens.inference.linear import LinearCompressor, fit_cca, moped
 from jaxlens.inference.nle import fit_nle
 from jaxlens.inference.npe import fit_npe
 from jaxlens.inference.nuts import Chains, sample_nuts
@@ -24,14 +25,17 @@ __all__ = [
     "ConvergenceWarning",
     "ExtrapolationWarning",
     "LikelihoodPosterior",
+    "LinearCompressor",
     "NeuralPosterior",
     "OutOfRangeWarning",
     "Prior",
     "calibrate",
     "figure_of_merit",
+    "fit_cca",
     "fit_nle",
     "fit_npe",
     "gaussian_pit",
+    "moped",
     "pit",
     "propose_simulations",
     "quasi_random_design",
