@@ -8,6 +8,8 @@ from jaxlens.inference.calibration import (
     gaussian_pit,
     pit,
 )
+from jaxlens.inference.field_fisher import gaussian_field_fisher
+from jaxlens.inference.fisher import Fisher
 from jaxlens.inference.likelihood import ExtrapolationWarning, LikelihoodPosterior
 from jaxlens.inference.linear import LinearCompressor, fit_cca, moped
 from jaxlens.inference.nle import fit_nle
@@ -17,6 +19,7 @@ from jaxlens.inference.posterior import NeuralPosterior, OutOfRangeWarning
 from jaxlens.inference.prior import Prior
 from jaxlens.inference.quasi_random import quasi_random_design
 from jaxlens.inference.sampling import ConvergenceError, ConvergenceWarning
+from jaxlens.inference.summary_fisher import SummaryFisher, fisher_matrix
 
 __all__ = [
     "Calibration",
@@ -24,16 +27,20 @@ __all__ = [
     "ConvergenceError",
     "ConvergenceWarning",
     "ExtrapolationWarning",
+    "Fisher",
     "LikelihoodPosterior",
     "LinearCompressor",
     "NeuralPosterior",
     "OutOfRangeWarning",
     "Prior",
+    "SummaryFisher",
     "calibrate",
     "figure_of_merit",
+    "fisher_matrix",
     "fit_cca",
     "fit_nle",
     "fit_npe",
+    "gaussian_field_fisher",
     "gaussian_pit",
     "moped",
     "pit",
