@@ -36,26 +36,6 @@ class InS8(eqx.Module):
         """The posterior's prior, in the same variables."""
         return InS8(self.base.prior)
 
-    @property
-    def low(self) -> Array:
-        """The lower edges of a box around a prior; this and the next three serve marginals."""
-        return to_s8(self.base.low)
-
-    @property
-    def high(self) -> Array:
-        """Its upper edges."""
-        return to_s8(self.base.high)
-
-    @property
-    def centre(self) -> Array:
-        """The prior's centre."""
-        return to_s8(self.base.centre)
-
-    @property
-    def whitening(self) -> Any:
-        """The base prior's whitening, which is near enough to place a quadrature's nodes."""
-        return self.base.whitening
-
     def convert(self, theta: Values) -> Array:
         """The base's parameters in the new variables."""
         return to_s8(theta)

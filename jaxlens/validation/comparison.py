@@ -7,9 +7,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
-from jaxlens._arrays import Values, require
+from jaxlens._arrays import Values, require, whole_number
 from jaxlens.inference import Calibration, calibrate
 from jaxlens.inference.calibration import standard_error
+from jaxlens.inference.marginal import as_subset
 from jaxlens.networks.data import number_simulations
 from jaxlens.validation.comparison_scores import (
     Estimate,
@@ -102,6 +103,7 @@ class Comparison(eqx.Module):
         if self.held_out is None:
             raise ValueError("rescore needs the posteriors, which only compare_summaries keeps")
         _, theta, data = self.held_out
+        check_scoring(view, marginal, n_samples, theta.shape[1])
 
         def test(posterior: Any, x: np.ndarray) -> Calibration:
             viewed = posterior if view is None else view(posterior)
@@ -242,6 +244,14 @@ def check_options(named: Mapping[str, Any], baseline: str | None, tolerance: Any
     baseline = next(iter(named)) if baseline is None else baseline
     require_name("baseline", baseline, named)
     return baseline
+
+
+def check_scoring(view: Any, marginal: Any, n_samples: Any, dimensions: int) -> None:
+    """Check how posteriors are to be scored, before any time goes into them."""
+    whole_number("n_samples", n_samples, dimensions + 1)
+    if marginal is not None:
+        as_subset("marginal", marginal, dimensions)
+        require(view is None, "give view or marginal, not both: fit only the parameters to score")
 
 
 def require_name(argument: str, name: str, named: Mapping[str, Any]) -> None:

@@ -13,10 +13,9 @@ from jaxlens._arrays import Values, require, whole_number
 from jaxlens.inference import Prior, fit_npe
 from jaxlens.inference.calibration import finite_table
 from jaxlens.inference.design import unlike_prior
-from jaxlens.inference.marginal import as_subset
 from jaxlens.networks.data import as_table, number_simulations, split_rows
 from jaxlens.validation._inputs import enough_groups
-from jaxlens.validation.comparison import Comparison, HeldOut, check_options
+from jaxlens.validation.comparison import Comparison, HeldOut, check_options, check_scoring
 
 _HELD_OUT_SHARE = 0.2
 
@@ -82,6 +81,7 @@ def compare_summaries(
         fit: Called as `fit(key, theta, x, prior, groups)`: `fit_npe`, `fit_nle`, or a
             `functools.partial` of one.
         marginal: Indices of the parameters to score; by default all. See `calibrate`.
+            It cannot be combined with `view`.
         view: Turns a fitted posterior into one over other variables, as
             `jaxlens.analyses.s8.InS8` does. Its result's `convert(theta)` must give those
             variables. `Comparison.rescore` gives a second view of the same fits.
@@ -92,9 +92,7 @@ def compare_summaries(
     baseline = check_options(summaries, baseline, tolerance)
     seeds, prior = whole_number("seeds", seeds), Prior.from_numpyro(prior)
     theta = prior.as_parameters(finite_table("theta", theta))
-    n_samples = whole_number("n_samples", n_samples, prior.dimensions + 1)
-    if marginal is not None:
-        as_subset("marginal", marginal, prior.dimensions)
+    check_scoring(view, marginal, n_samples, prior.dimensions)
     labels = number_simulations(groups, theta)
     versions = {name: _for_each_seed(name, x, labels, seeds) for name, x in summaries.items()}
     split_key, fit_key, test_key = jax.random.split(key, 3)
@@ -121,7 +119,7 @@ def compare_summaries(
         posteriors[name].append(fit(seed_key, theta[rows], x[rows], prior, labels[rows]))
     tests = HeldOut(np.flatnonzero(test), theta[test], data)
     fitted = Comparison({}, test_labels, baseline, float(tolerance), posteriors, tests)
-    return fitted.rescore(test_key, view=view, marginal=marginal, n_samples=n_samples)
+    return fitted.rescore(test_key, view=view, marginal=marginal, n_samples=int(n_samples))
 
 
 def _for_each_seed(

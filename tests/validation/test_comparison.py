@@ -187,10 +187,13 @@ def test_a_view_changes_the_fom_but_not_the_gain():
     jacobian = np.sqrt(theta[TEST, 0] / 0.3)
     np.testing.assert_allclose(after.log_prob, before.log_prob - np.log(jacobian), atol=1e-3)
 
-    # Near the centre, S8 is sigma8 + 4 / 3 Omega_m, so it is 5 / 3 times as uncertain.
-    alone = plain.rescore(KEY, view=InS8, marginal=[1], n_samples=256)
-    assert alone["lossy"].median_fom.value == pytest.approx(2**0.5 / width * 3 / 5, rel=0.04)
-    assert alone.gain("sufficient").value == pytest.approx(1.5**0.5, abs=0.04)
+
+def test_a_marginal_is_scored_in_place_of_the_whole():
+    summaries = {"lossy": FIRST, "sufficient": FIRST + SECOND}
+    result = compare(summaries, marginal=[1], held_out=np.arange(3400, ROWS))
+    gain = result.gain("sufficient")
+    assert result["lossy"].median_fom.value == pytest.approx(2**0.5, rel=0.04)
+    assert gain.value == pytest.approx(1.5**0.5, abs=3 * gain.error)
 
 
 @pytest.mark.parametrize(
@@ -207,6 +210,7 @@ def test_a_view_changes_the_fom_but_not_the_gain():
         (FIRST, {"held_out": np.arange(39)}, "at least 40"),
         (FIRST, {"held_out": THETA[:, 0] > 0}, "does not follow the prior"),
         (FIRST, {"baseline": "y"}, "baseline must be one of"),
+        (FIRST, {"view": InS8, "marginal": [0]}, "not both"),
         (FIRST, {"tolerance": 3}, "fraction"),
     ],
 )
