@@ -56,3 +56,59 @@ def sphere_moments(maps, lmax, scales_arcmin, weights=None):
         for alm in sphere_modes(maps, lmax)
     ]
     return moments(np.array(fields))
+
+
+def morlet(shape, scale, angle, slant=1):
+    """The wavelet in real space, wrapped round a periodic patch, with its peak at [0, 0]."""
+    y, x = (np.arange(-3 * n, 3 * n) / 2**scale for n in shape)
+    place = (x[None] + 1j * y[:, None]) * np.exp(-1j * angle)
+    envelope = np.exp(-(place.real**2 + (slant * place.imag) ** 2) / (2 * 0.8**2))
+    wave = np.exp(0.75j * np.pi * place.real)
+    wavelet = envelope * (wave - np.average(wave, weights=envelope))
+    area = 2 * np.pi * (0.8 * 2**scale) ** 2 / slant
+    return wavelet.reshape(6, shape[0], 6, shape[1]).sum((0, 2)) / area
+
+
+def morlets(shape, scales, orientations=4):
+    """`(scale, orientation, ny, nx)`."""
+    angles, slant = np.pi * np.arange(orientations) / orientations, min(1, 4 / orientations)
+    return np.array([[morlet(shape, j, angle, slant) for angle in angles] for j in range(scales)])
+
+
+def needlets(lmax, scales):
+    """`(scale, ell)`."""
+    ratio = np.outer(2 ** np.arange(1, scales + 1), np.maximum(np.arange(lmax + 1), 1e-9)) / lmax
+    return np.where((ratio > 0.5) & (ratio < 2), np.cos(np.pi / 2 * np.log2(ratio)), 0)
+
+
+def scattering(modes, seen, scales, analyse, convolve):
+    """S1 and S2 of each bin's modes; `convolve(modes, j)` gives a map for each orientation."""
+    s1, s2 = [], []
+    for field in modes:
+        for j1 in range(scales):
+            moduli = abs(convolve(field, j1))
+            s1.append(moduli[:, seen].mean())
+            inner = [analyse(np.where(seen, u - u[seen].mean(), 0)) for u in moduli]
+            for j2 in range(j1 + 1, scales):
+                s2.append(np.mean([abs(convolve(u, j2))[:, seen] for u in inner]))
+    return np.array(s1 + s2)
+
+
+def patch_scattering(maps, wavelets, weights=None):
+    maps, seen = weigh(maps, weights)
+    modes, transfer = np.fft.fft2(flat_convergence(maps)), np.fft.fft2(wavelets)
+    return scattering(
+        modes, seen, len(wavelets), np.fft.fft2, lambda x, j: np.fft.ifft2(x * transfer[j])
+    )
+
+
+def sphere_scattering(maps, lmax, scales, weights=None):
+    maps, seen = weigh(maps, weights)
+    nside, windows = hp.get_nside(seen), needlets(lmax, scales)
+    return scattering(
+        sphere_modes(maps, lmax),
+        seen,
+        scales,
+        lambda x: hp.map2alm(x, lmax, iter=0),
+        lambda alm, j: hp.alm2map(hp.almxfl(alm, windows[j]), nside)[None],
+    )

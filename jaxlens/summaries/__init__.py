@@ -14,6 +14,7 @@ from jaxlens.summaries.preprocess import (
     shear_to_channels,
 )
 from jaxlens.summaries.pseudo_cl_plan import PseudoClPlan
+from jaxlens.summaries.scattering import Scattering, ScatteringPlan, wavelet_scattering
 from jaxlens.summaries.spectra import cross_pseudo_cl, predict_pseudo_cl, pseudo_cl
 from jaxlens.summaries.theory import TheoryCorrelation, TheoryCorrelationPlan, theory_correlation
 
@@ -25,6 +26,8 @@ __all__ = [
     "Moments",
     "PeakPlan",
     "PseudoClPlan",
+    "Scattering",
+    "ScatteringPlan",
     "ShearCorrelation",
     "Spectra",
     "TheoryCorrelation",
@@ -45,4 +48,5 @@ __all__ = [
     "shear_from_channels",
     "shear_to_channels",
     "theory_correlation",
+    "wavelet_scattering",
 ]

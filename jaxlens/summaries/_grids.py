@@ -18,8 +18,8 @@ from jaxlens.lensing.kaiser_squires import convergence_modes
 from jaxlens.summaries.bands import to_device
 from jaxlens.summaries.correlation import as_pair_weights
 
-#: No grid is made coarser than this many pixels.
-_FEWEST_PIXELS = 256
+#: Coarsening leaves a patch at least this many pixels a side, and a sphere this nside.
+_SHORTEST_SIDE = 8
 #: The pixels in work at once: patches stay in the cache, and spheres share their tables.
 _CHUNK = {Patch: 2**16, Sphere: 2**22}
 
@@ -48,15 +48,15 @@ class Grid(eqx.Module):
             return modes
         return times(take(modes, self.modes, modes.ndim - 1), self.phase)
 
-    def share(self, area: Array) -> Array:
-        """Sum `(sample, pixel)` of the finer geometry over the blocks."""
-        return area if self.members is None else take(area, self.members, 1).sum(1)
+    def pool(self, seen: Array) -> Array:
+        """Average `(sample, pixel)` of the finer geometry over the blocks."""
+        return seen if self.members is None else take(seen, self.members, 1).mean(1)
 
 
 def coarsest_factor(geometry: Any, most: float | int) -> int:
     """The largest power of two, up to `most`, by which a geometry can be coarsened."""
     sides = geometry.shape if isinstance(geometry, Patch) else (geometry.nside,)
-    most = min(most, math.sqrt(math.prod(geometry.pixel_shape) / _FEWEST_PIXELS))
+    most = min(most, min(sides) / _SHORTEST_SIDE)
     return math.gcd(*sides, 2 ** int(math.log2(max(most, 1))))
 
 
@@ -112,10 +112,10 @@ def summarise(
     geometry: Geometry,
     iterations: Any,
 ) -> Any:
-    """Apply `summary(modes, area)` to the samples of `as_masked`, a few at a time.
+    """Apply `summary(modes, seen)` to the samples of `as_masked`, a few at a time.
 
-    It gets the modes `(sample, bin, modes)` of the weighted convergence, and each pixel's
-    share of the footprint, `(sample, pixel)`. Its results lead with the samples too.
+    It gets the modes `(sample, bin, modes)` of the weighted convergence, and the footprint
+    `(sample, pixel)` as 0 and 1. Its results lead with the samples too.
     """
     axis = maps.ndim - len(geometry.pixel_shape) - 1
     batch, bins = maps.shape[:axis], maps.shape[axis]
@@ -135,8 +135,7 @@ def summarise(
             modes = convergence_modes(maps, geometry, iterations)[..., 0, :]
         else:
             modes = geometry.to_harmonic(maps, 0, iterations)
-        area = seen.prod(1).astype(real_dtype(modes.dtype))
-        return summary(modes, area / area.sum(1, keepdims=True))
+        return summary(modes, seen.prod(1).astype(real_dtype(modes.dtype)))
 
     chunks = tuple(x.reshape(count // size, size, x.shape[axis], -1) for x in (maps, weights))
     results = jax.lax.map(one_chunk, chunks)

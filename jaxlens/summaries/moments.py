@@ -1,7 +1,6 @@
 """Moments of the convergence, smoothed at several scales."""
 
 import functools
-import itertools
 import math
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxlens._arrays import Values, is_traced, require
 from jaxlens.cosmology.parameters import as_real
 from jaxlens.geometry import Geometry, Patch
 from jaxlens.geometry.base import ARCMIN
+from jaxlens.geometry.rings import take
 from jaxlens.summaries._grids import Grid, as_masked, coarsest_factor, flatten, summarise, times
 from jaxlens.summaries.bands import fourier_plane, to_device
 
@@ -113,29 +113,27 @@ def map_moments(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _map_moments(maps: Array, weights: Array, plan: MomentPlan, iterations: Any) -> Moments:
-    def summary(modes: Array, area: Array) -> list[Array]:
+    def summary(modes: Array, seen: Array) -> list[Array]:
         parts = []
         for grid, windows in zip(plan.grids, plan.windows, strict=True):
             smoothed = times(grid.crop(modes)[None], windows[:, None, None])
             fields = jax.lax.collapse(grid.geometry.from_harmonic(smoothed), 3)
             own = len(windows) - (grid is not plan.grids[-1])
-            parts.append(_means(fields, own, grid.share(area)))
+            parts.append(_means(fields, own, grid.pool(seen)))
         return [jnp.moveaxis(jnp.concatenate(x), 0, -1) for x in zip(*parts, strict=True)]
 
     return Moments(*summarise(summary, maps, weights, plan.geometry, iterations))
 
 
-def _means(fields: Array, own: int, area: Array) -> tuple[Array, ...]:
+def _means(fields: Array, own: int, seen: Array) -> tuple[Array, ...]:
     """The fields of `Moments` for the first `own` of `(scale, sample, bin, pixel)`."""
-    bins = fields.shape[2]
-    pairs = list(itertools.combinations_with_replacement(range(bins), 2))
-    pair, last = np.array([(p, k) for p, (_, j) in enumerate(pairs) for k in range(j, bins)]).T
-    small, area = fields[:own], area[None, :, None]
-    weighted = small * area
-    products = jnp.concatenate([weighted[:, :, i, None] * small[:, :, i:] for i in range(bins)], 2)
+    first, second = np.triu_indices(fields.shape[2])
+    pair, last = np.nonzero(second[:, None] <= np.arange(fields.shape[2]))
+    small, area = fields[:own], (seen / seen.sum(1, keepdims=True))[None, :, None]
+    products = take(small, first, 2) * take(small, second, 2) * area
     contract = functools.partial(jnp.einsum, "snpx,snbx->snpb", precision="highest")
     return (
-        abs(weighted).sum(-1),
+        (abs(small) * area).sum(-1),
         products.sum(-1),
         contract(products, small)[:, :, pair, last],
         (small**4 * area).sum(-1),
