@@ -14,7 +14,6 @@ from jaxlens._arrays import Values, is_traced, require
 from jaxlens.cosmology.parameters import as_real
 from jaxlens.geometry import Geometry, Patch
 from jaxlens.geometry.base import ARCMIN
-from jaxlens.geometry.rings import take
 from jaxlens.summaries._grids import Grid, as_masked, coarsest_factor, flatten, summarise, times
 from jaxlens.summaries.bands import fourier_plane, to_device
 
@@ -130,7 +129,7 @@ def _means(fields: Array, own: int, seen: Array) -> tuple[Array, ...]:
     first, second = np.triu_indices(fields.shape[2])
     pair, last = np.nonzero(second[:, None] <= np.arange(fields.shape[2]))
     small, area = fields[:own], (seen / seen.sum(1, keepdims=True))[None, :, None]
-    products = take(small, first, 2) * take(small, second, 2) * area
+    products = small[:, :, first] * small[:, :, second] * area
     contract = functools.partial(jnp.einsum, "snpx,snbx->snpb", precision="highest")
     return (
         (abs(small) * area).sum(-1),
