@@ -8,7 +8,12 @@ from jaxlens.inference.calibration import (
     gaussian_pit,
     pit,
 )
+from jaxlens.inference.field import FieldSamples, sample_field
+from jaxlens.inference.field_exact import GaussianFieldPosterior
 from jaxlens.inference.field_fisher import gaussian_field_fisher
+from jaxlens.inference.field_gaussian import gaussian_field_log_likelihood, masked_field_fisher
+from jaxlens.inference.field_latent import field_numpyro_model
+from jaxlens.inference.field_model import FieldModel
 from jaxlens.inference.fisher import Fisher
 from jaxlens.inference.likelihood import ExtrapolationWarning, LikelihoodPosterior
 from jaxlens.inference.linear import LinearCompressor, fit_cca, moped
@@ -27,7 +32,10 @@ __all__ = [
     "ConvergenceError",
     "ConvergenceWarning",
     "ExtrapolationWarning",
+    "FieldModel",
+    "FieldSamples",
     "Fisher",
+    "GaussianFieldPosterior",
     "LikelihoodPosterior",
     "LinearCompressor",
     "NeuralPosterior",
@@ -35,16 +43,20 @@ __all__ = [
     "Prior",
     "SummaryFisher",
     "calibrate",
+    "field_numpyro_model",
     "figure_of_merit",
     "fisher_matrix",
     "fit_cca",
     "fit_nle",
     "fit_npe",
     "gaussian_field_fisher",
+    "gaussian_field_log_likelihood",
     "gaussian_pit",
+    "masked_field_fisher",
     "moped",
     "pit",
     "propose_simulations",
     "quasi_random_design",
+    "sample_field",
     "sample_nuts",
 ]

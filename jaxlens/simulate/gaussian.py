@@ -100,6 +100,11 @@ def safe_sqrt(x: Array) -> Array:
 def synthesise(key: Array, amplitude: Array, geometry: Geometry, shape: tuple[int, ...]) -> Array:
     """Draw `(*shape, ..., *pixels)` from the square roots `(..., nodes)` of spectra."""
     white = geometry.white_modes(key, shape + amplitude.shape[:-1], amplitude.dtype)
+    return gaussian_from_white(white, amplitude, geometry)
+
+
+def gaussian_from_white(white: Array, amplitude: Array, geometry: Geometry) -> Array:
+    """Turn modes of unit power into maps, given the square roots of their spectra."""
     return geometry.from_harmonic(filtered(white, amplitude, geometry))
 
 

@@ -15,9 +15,16 @@ from jaxlens.cosmology.limber import check_shells, require_covered
 from jaxlens.cosmology.parameters import Cosmology, as_real, common_precision
 from jaxlens.cosmology.table import PowerTable
 from jaxlens.geometry.base import Geometry
-from jaxlens.simulate.gaussian import as_shape, as_spectra, filtered, safe_sqrt, synthesise
+from jaxlens.simulate.gaussian import (
+    as_shape,
+    as_spectra,
+    filtered,
+    gaussian_from_white,
+    safe_sqrt,
+    synthesise,
+)
 from jaxlens.simulate.lognormal import exponentiated, gaussian_spectra, pixel_variance
-from jaxlens.simulate.targets import shell_targets
+from jaxlens.simulate.targets import physical_shift, shell_targets
 
 #: How far spectra may miss their target, up to two thirds of the band limit.
 _TOLERANCE = 0.03
@@ -211,8 +218,17 @@ def _lognormal_model(
 ) -> tuple[LognormalModel, Array, Array]:
     cosmo, z_edges, power = common_precision(cosmo, z_edges, power)
     dtype = z_edges.dtype
-    spectra, physical, covered = shell_targets(cosmo, z_edges, geometry, power)
-    shift = physical if shift is None else jnp.broadcast_to(shift, physical.shape).astype(dtype)
+    spectra, skewed, covered = shell_targets(cosmo, z_edges, geometry, power)
+    shift = physical_shift(skewed) if shift is None else jnp.broadcast_to(shift, skewed.shape)
+    window = None if window is None else window.astype(dtype)
+    model, missed = match_lognormal(spectra, shift.astype(dtype), geometry, window, valid & covered)
+    return model, covered, missed
+
+
+def match_lognormal(
+    spectra: Array, shift: Array, geometry: Geometry, window: Array | None = None, valid: Any = True
+) -> tuple[LognormalModel, Array]:
+    """The model of shells with given spectra and shifts, and which of them it misses."""
     spectra /= shift[:, None] ** 2
     gaussian, excess = gaussian_spectra(spectra, geometry)
     promised = (geometry.spectrum_ell <= 2 / 3 * geometry.band_limit)[None]
@@ -220,11 +236,11 @@ def _lognormal_model(
     model = LognormalModel(
         amplitude=safe_sqrt(gaussian),
         variance=pixel_variance(gaussian, geometry),
-        shift=nan_unless(valid & covered & ~missed, shift),
-        window=None if window is None else window.astype(dtype),
+        shift=nan_unless(valid & ~missed, shift),
+        window=window,
         grid=_grid(geometry),
     )
-    return model, covered, missed
+    return model, missed
 
 
 @jax.jit
@@ -237,7 +253,13 @@ def _lognormal_spectra(model: LognormalModel, geometry: Geometry) -> Array:
 def _draw_lognormal(
     key: Array, model: LognormalModel, geometry: Geometry, shape: tuple[int, ...]
 ) -> Array:
-    field = synthesise(key, model.amplitude, geometry, shape)
+    white = geometry.white_modes(key, shape + model.shift.shape, model.amplitude.dtype)
+    return lognormal_from_white(white, model, geometry)
+
+
+def lognormal_from_white(white: Array, model: LognormalModel, geometry: Geometry) -> Array:
+    """Turn modes of unit power, `(*shape, shell, modes)`, into `(shell, *shape, *pixels)`."""
+    field, shape = gaussian_from_white(white, model.amplitude, geometry), white.shape[:-2]
     per_shell = (1,) * len(shape) + model.shift.shape + (1,) * len(geometry.pixel_shape)
     delta = model.shift.reshape(per_shell) * jnp.expm1(
         field - model.variance.reshape(per_shell) / 2

@@ -25,8 +25,8 @@ def shell_targets(
     """Compute each shell's statistics from one short table of its Limber spectrum.
 
     Returns:
-        The spectra at `geometry.spectrum_ell`, the lognormal shifts, and whether
-        `power` covers the geometry's multipoles.
+        The spectra at `geometry.spectrum_ell`, the lognormal shifts before
+        `physical_shift` caps them, and whether `power` covers the geometry's multipoles.
     """
     dtype = z_edges.dtype
     side = math.sqrt(geometry.pixel_area_sr)
@@ -44,6 +44,11 @@ def shell_targets(
     variance, slope = jnp.matmul(jnp.asarray(disc, dtype), table.T, precision="highest")
     covered |= (nu < floor) | (nu > wanted.max())
     return spectra, _shift(variance, slope), covered.all()
+
+
+def physical_shift(shift: Array) -> Array:
+    """Cap shifts at 1, above which densities could be negative."""
+    return jnp.where((shift > 1) | (shift <= 0), 1, shift)
 
 
 def _cubic(gap: Array) -> Array:
@@ -78,11 +83,9 @@ def _shift(variance: Array, slope: Array) -> Array:
     """Solve 3 / shift + variance / shift^3 = S3, for the tree-level S3 of a disc.
 
     S3 is that of Bernardeau, "The angular correlation hierarchy in the
-    quasilinear regime" (arXiv:astro-ph/9502089). A shift above 1 would allow
-    negative densities.
+    quasilinear regime" (arXiv:astro-ph/9502089).
     """
     variance = jnp.where(variance == 0, 1, variance)
     skewness = 36 / 7 + 1.5 * slope / variance
     sigma = jnp.sqrt(variance)
-    inverse = 2 / sigma * jnp.sinh(jnp.arcsinh(skewness * sigma / 2) / 3)
-    return 1 / jnp.maximum(inverse, 1)
+    return 1 / (2 / sigma * jnp.sinh(jnp.arcsinh(skewness * sigma / 2) / 3))
