@@ -10,7 +10,7 @@ from jaxlens.validation.report import Check, ValidationReport
 from jaxlens.validation.shifts import Shift, ensemble_shifts, mean_mock_shift, systematic_shifts
 from jaxlens.validation.suite import validate
 from jaxlens.validation.tarp import Tarp, tarp_coverage
-from jaxlens.validation.typicality import observation_p_value
+from jaxlens.validation.typicality import Typicality, assess_typicality, observation_p_value
 
 __all__ = [
     "Blinded",
@@ -22,7 +22,9 @@ __all__ = [
     "Scores",
     "Shift",
     "Tarp",
+    "Typicality",
     "ValidationReport",
+    "assess_typicality",
     "blind",
     "compare_calibrations",
     "compare_summaries",

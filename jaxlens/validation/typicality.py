@@ -1,14 +1,31 @@
 """Does the observation lie among the simulations?"""
 
+import math
+
+import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
-from jaxlens._arrays import Values
+from jaxlens._arrays import Values, require
 from jaxlens.inference.calibration import finite_table
 from jaxlens.networks.data import host_rng
-from jaxlens.validation._inputs import as_vector, enough_groups
+from jaxlens.validation._inputs import as_real, as_vector, enough_groups
 
 _NEIGHBOURS = 5
+
+
+class Typicality(eqx.Module):
+    """The result of `assess_typicality`. A small p-value means "unlike the simulations".
+
+    Attributes:
+        p_value: That of all the observed rows together. Judge the sky by this one.
+        row_p_values: That of each row alone, (row,). One in twenty is below 0.05 by chance.
+        set_size: How many rows were averaged at once. The test is strongest if that is all.
+    """
+
+    p_value: float
+    row_p_values: np.ndarray
+    set_size: int
 
 
 def observation_p_value(
@@ -29,20 +46,87 @@ def observation_p_value(
         x: Simulated data that no compressor was trained on, (row, feature).
         groups: The simulation behind each row, if rows share them. At least 40 are needed.
     """
+    x = finite_table("x", x)
+    observed = as_vector("observed", observed, x.shape[1])
+    return assess_typicality(key, observed, x, groups=groups).p_value
+
+
+def assess_typicality(
+    key: Array, observed: Values, x: Values, *, groups: Values | None = None
+) -> Typicality:
+    """Test observations that share their parameters, such as patches of one sky, against mocks.
+
+    Each row is tested as by `observation_p_value`. For the rows together, their mean is ranked
+    in the same way among the means of as many rows of each simulation. That finds an offset
+    far smaller than the scatter of one row. So give each simulation as many rows as `observed`
+    has, made at one cosmology and as dependent as those are. Use 200 simulations or more: no
+    p-value is below 1 / (1 + half their number).
+
+    If some simulation has fewer rows, `observed` is tested in sets of that many, and the result
+    is e times the geometric mean of their p-values ("Combining p-values via averaging",
+    arXiv:1212.4966). That is valid for any dependence, but is cautious and finds much less.
+
+    False alarms are counted over the parameters of the simulations, not at each of them. A
+    change in the data that a change of the parameters can imitate is not found, and it is the
+    one that biases a posterior: passing this test does not show that a posterior is calibrated.
+
+    Args:
+        key: Splits the simulations.
+        observed: The data, (row, feature), or (feature,) for one row.
+        x: Simulated data that no compressor was trained on, (row, feature).
+        groups: The simulation behind each row of `x`. At least 40 are needed.
+
+    Example:
+        >>> import jax
+        >>> rng = np.random.default_rng(0)
+        >>> x, sky = rng.normal(size=(2000, 3)), rng.normal(1, 1, size=(20, 3))
+        >>> found = assess_typicality(jax.random.key(0), sky, x, groups=np.arange(2000) // 20)
+        >>> found.p_value < 0.02, bool(np.median(found.row_p_values) > 0.1)
+        (True, True)
+    """
+    x, observed = finite_table("x", x), np.atleast_2d(as_real("observed", observed))
+    require(
+        observed.shape[1:] == x.shape[1:] and len(observed) > 0,
+        f"observed must have shape (row, {x.shape[1]}), not {observed.shape}",
+    )
+    labels = enough_groups(groups, x)
+    counts = np.bincount(labels)
+    ranking = host_rng(key).permutation(len(counts)) % 2 == 0
+    rows = np.vstack([x, observed.astype(x.dtype)]).astype(float)
+    known = x[~ranking[labels]].astype(float)
+    rows = (rows - known.mean(axis=0)) / np.maximum(known.std(axis=0), 1e-100)
+    # With few rows for each feature, the smallest variances are underestimated.
+    rows = _whiten(rows, np.flatnonzero(~ranking[labels]), (x.shape[1] / len(known)) ** 2)
+    p_values = row_p_values = _rank(rows, labels, ranking)
+
+    size = min(len(observed), int(counts.min()))
+    if size > 1:
+        mock_sets = np.add.outer(counts.cumsum() - counts, np.arange(size))
+        own_sets = np.resize(np.arange(len(x), len(rows)), (math.ceil(len(observed) / size), size))
+        means = rows[np.vstack([labels.argsort(kind="stable")[mock_sets], own_sets])].mean(axis=1)
+        # The parameters move the means along a few axes. Noise alone moves them along the rest.
+        p_values = _rank(
+            _whiten(means, np.flatnonzero(~ranking), 1 / size), np.arange(len(counts)), ranking
+        )
+    merged = min(len(p_values), math.e) * np.prod(p_values ** (1 / len(p_values)))
+    return Typicality(min(float(merged), 1.0), row_p_values, size)
+
+
+def _whiten(rows: np.ndarray, known: np.ndarray, floor: float) -> np.ndarray:
+    """Divide by the root of the second moments of the `known` rows, plus `floor`."""
+    variances, axes = np.linalg.eigh(rows[known].T @ rows[known] / len(known))
+    return rows @ (axes / np.sqrt(abs(variances) + floor))
+
+
+def _rank(rows: np.ndarray, labels: np.ndarray, ranking: np.ndarray) -> np.ndarray:
+    """The p-value of each row after the labelled ones, among the simulations in `ranking`."""
     from scipy.spatial import KDTree
 
-    x = finite_table("x", x)
-    observed = as_vector("observed", observed, x.shape[1]).astype(x.dtype)
-    labels = enough_groups(groups, x)
-    ranking = host_rng(key).permutation(labels.max() + 1) % 2 == 0
-    known = x[~ranking[labels]].astype(float)
-    tested = np.vstack([observed, x[ranking[labels]]])
-
-    centre, scale = known.mean(axis=0), np.maximum(known.std(axis=0), 1e-100)
-    known, tested = (known - centre) / scale, (tested - centre) / scale
-    variances, axes = np.linalg.eigh(known.T @ known / len(known))
-    # With few rows for each feature, the smallest variances are underestimated.
-    whitening = axes / np.sqrt(abs(variances) + (x.shape[1] / len(known)) ** 2)
-    distances = KDTree(known @ whitening).query(tested @ whitening, _NEIGHBOURS)[0].mean(axis=1)
+    mocks, observed = np.split(rows, [len(labels)])
+    tree = KDTree(mocks[~ranking[labels]])
+    usual, found = (
+        tree.query(tested, _NEIGHBOURS)[0].mean(axis=1)
+        for tested in (mocks[ranking[labels]], observed)
+    )
     shares = 1 / np.bincount(labels)[labels[ranking[labels]]]
-    return min(float((1 + shares @ (distances[1:] >= distances[0])) / (1 + ranking.sum())), 1.0)
+    return np.minimum((1 + (usual >= found[:, None]) @ shares) / (1 + ranking.sum()), 1)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlens.validation import observation_p_value
+from jaxlens.validation import assess_typicality, observation_p_value
 
 KEY = jax.random.key(0)
 
@@ -45,3 +45,48 @@ def test_a_constant_feature_must_keep_its_value():
 def test_bad_input_is_named(observed, rows, message):
     with pytest.raises(ValueError, match=message):
         observation_p_value(KEY, observed, np.ones((rows, 2)))
+
+
+def skies(rng, count, rows, features=12):
+    """Rows that share two parameters, with a curved mean and a scatter that grows with it."""
+    theta = np.repeat(rng.uniform(0.5, 2, (count, 2)), rows, axis=0)
+    mean = theta[:, :1] ** np.linspace(1, 3, features) + np.outer(theta[:, 1], range(features))
+    return mean + 0.3 * theta[:, :1] * rng.normal(size=mean.shape)
+
+
+@pytest.mark.parametrize(("mock_rows", "least"), [(9, 0.4), (4, 0), (1, 0)])
+def test_false_alarms_of_rows_that_share_their_parameters(mock_rows, least):
+    rng, found = np.random.default_rng(3), []
+    for key in jax.random.split(KEY, 300):
+        order = rng.permutation(80 * mock_rows)
+        x = skies(rng, 80, mock_rows)[order]
+        found.append(assess_typicality(key, skies(rng, 1, 9), x, groups=order // mock_rows))
+    assert found[0].set_size == mock_rows
+    for level in (0.05, 0.5):
+        most = level + 2 * (level * (1 - level) / 300) ** 0.5
+        assert least * level <= np.mean([f.p_value <= level for f in found]) < most
+        assert 0.4 * level < np.mean([f.row_p_values <= level for f in found]) < most
+
+
+def test_rows_together_show_an_offset_that_none_shows_alone():
+    rng = np.random.default_rng(4)
+    x, groups, offset = skies(rng, 200, 27), np.arange(5400) // 27, 0.2 * (-1) ** np.arange(12)
+    found = [
+        assess_typicality(KEY, skies(rng, 1, 27) + offset, x, groups=groups) for _ in range(10)
+    ]
+    assert np.mean([f.p_value <= 0.05 for f in found]) >= 0.9
+    assert np.mean([f.row_p_values <= 0.05 for f in found]) < 0.2
+
+
+def test_single_mocks_flag_a_set_of_remote_rows_and_agree_with_one_observation():
+    x = skies(np.random.default_rng(5), 1000, 1)
+    observed = x[:5] + 3 * (-1) ** np.arange(12)
+    assert assess_typicality(KEY, observed, x).p_value == pytest.approx(np.e / 501)
+    each = [observation_p_value(KEY, row, x[5:]) for row in x[:5]]
+    np.testing.assert_allclose(assess_typicality(KEY, x[:5], x[5:]).row_p_values, each)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (0, 2), (2, 3, 2)])
+def test_a_bad_set_is_named(shape):
+    with pytest.raises(ValueError, match="observed must have shape"):
+        assess_typicality(KEY, np.ones(shape), np.ones((50, 2)))
