@@ -79,7 +79,7 @@ class ScatteringPlan(eqx.Module):
         scales: The number of octaves. 2**scales may reach a patch's shorter side, or
             half of `lmax`.
         orientations: The number of directions in half a turn, 4 by default. An even
-            number makes the result invariant under quarter turns. On the sphere it is 1.
+            number treats x and y alike. On the sphere it is 1.
         coarsen: Sample scale j on a grid that is up to 2**j times coarser. False uses
             every pixel, which is several times slower and moves S2 by a few per cent.
 

@@ -1,0 +1,106 @@
+"""Moments and wavelet scattering, against NumPy, healpy and Kymatio.
+
+The references sum over every pixel. The difference is what the coarse grids cost: the
+root mean square over the coefficients, in units of their scatter between skies. Kymatio
+has no masks and gets the convergence, padded periodically; its difference is relative.
+"""
+
+import jax
+import numpy as np
+
+from benchmarks.harness import compare, optional
+from benchmarks.reference import moments as reference
+from benchmarks.reference.harmonic import patch_shear
+from benchmarks.spectra import footprint
+from jaxlens.geometry import Patch, Sphere
+from jaxlens.summaries.moments import MomentPlan, map_moments
+from jaxlens.summaries.scattering import ScatteringPlan, wavelet_scattering
+
+OCTAVES = 2.0 ** np.arange(5)
+
+
+def in_scatters(result, expected):
+    return float(np.sqrt(np.mean(((result - expected) / np.std(expected, 0)) ** 2)))
+
+
+def run(title, summary, plan, gamma, mask, name, one_sample):
+    """Time `summary` against `one_sample(gamma, mask)` of a reference."""
+    inputs = jax.device_put((gamma.astype(np.complex64), plan, mask.astype(np.float32)))
+    measure = jax.jit(lambda *inputs: summary(*inputs, iterations=0).vector)
+    compare(
+        title,
+        lambda: measure(*inputs),
+        {name: lambda: np.array([one_sample(*x) for x in zip(gamma, mask, strict=True)])},
+        error=in_scatters,
+        budget_s=3,
+    )
+
+
+def patch(rng):
+    """Noisy shear of lognormal maps, with a fifth of each block masked."""
+    geometry, shape = Patch((64, 64), 12.0), (32, 4, 64, 64)
+    amplitude = (0.02 + np.hypot.outer(*[np.fft.fftfreq(64)] * 2)) ** -0.7
+    field = np.fft.ifft2(np.fft.fft2(rng.normal(size=shape)) * amplitude).real
+    gamma = patch_shear(np.exp(0.6 * field / field.std())) + rng.normal(0, 0.5, (*shape, 2)) @ [
+        1,
+        1j,
+    ]
+    mask = np.roll(np.kron(rng.random((32, 1, 16, 16)) > 0.2, np.ones((4, 4))), (1, 1), (2, 3))
+    title, wavelets = "32 blocks of 4 bins, 64 x 64", reference.morlets((64, 64), 4)
+    plan = ScatteringPlan(geometry)
+    run(
+        f"moments, 5 scales, {title}",
+        *(map_moments, MomentPlan(geometry, 6 * OCTAVES), gamma, mask, "NumPy"),
+        lambda gamma, mask: reference.patch_moments(gamma, 12.0, 6 * OCTAVES, mask),
+    )
+    run(
+        f"scattering, 4 scales, {title}",
+        *(wavelet_scattering, plan, gamma, mask, "NumPy"),
+        lambda gamma, mask: reference.patch_scattering(gamma, wavelets, mask),
+    )
+    if peer := optional("kymatio.scattering2d.frontend.numpy_frontend"):
+        kappa = np.float32(reference.flat_convergence(gamma))
+        transform = peer.ScatteringNumPy2D(4, (64, 64), L=4, pre_pad=True, out_type="list")
+        on_device = jax.device_put(kappa)
+        compare(
+            f"scattering of real maps, {title}",
+            lambda: wavelet_scattering(on_device, plan).vector,
+            {"Kymatio": lambda: kymatio_vector(transform, kappa)},
+            error=lambda result, expected: float(np.sqrt(np.mean((result / expected - 1) ** 2))),
+            budget_s=3,
+        )
+
+
+def kymatio_vector(transform, kappa):
+    paths = transform(np.pad(kappa, [(0, 0), (0, 0), (16, 16), (16, 16)], "wrap"))
+    parts = []
+    for scales in ([(j,) for j in range(4)], zip(*np.triu_indices(4, 1), strict=True)):
+        means = [np.mean([p["coef"] for p in paths if p["j"] == j], (0, 3, 4)) for j in scales]
+        parts.append(np.stack(means, -1).reshape(len(kappa), -1))
+    return np.concatenate(parts, 1)
+
+
+def sphere(rng, nside=64):
+    """Noise in the footprint of `benchmarks.spectra`."""
+    sky, scales, title = Sphere(nside), 30 * OCTAVES, f"16 skies of 4 bins, nside {nside}"
+    gamma = rng.normal(size=(16, 4, *sky.pixel_shape, 2)) @ [1, 1j]
+    mask = np.tile(footprint(nside) > 0.5, (16, 1, 1))
+    run(
+        f"moments, 5 scales, {title}",
+        *(map_moments, MomentPlan(sky, scales), gamma, mask, "healpy"),
+        lambda gamma, mask: reference.sphere_moments(gamma, sky.lmax, scales, mask),
+    )
+    run(
+        f"scattering, 4 scales, {title}",
+        *(wavelet_scattering, ScatteringPlan(sky), gamma, mask, "healpy"),
+        lambda gamma, mask: reference.sphere_scattering(gamma, sky.lmax, 4, mask),
+    )
+
+
+def main():
+    patch(np.random.default_rng(0))
+    sphere(np.random.default_rng(1))
+
+
+if __name__ == "__main__":
+    main()
