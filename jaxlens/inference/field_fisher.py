@@ -40,7 +40,7 @@ def gaussian_field_fisher(
         spectra: `spectra(theta)` gives signal plus noise in steradians at
             `geometry.spectrum_ell`: `(bin, bin, nodes)`, or `(nodes,)` for one field. It is
             differentiated in forward mode. White noise is the variance of one component
-            of a pixel times its area.
+            of a pixel times its area. It is compiled as `simulate` is in `fisher_matrix`.
         theta: The parameters, a vector.
         geometry: A `Patch`, or a `Sphere`, which may be built with `spins=()`.
         spin: 0 for real maps. 2 for shear: `spectra` is then that of the E modes, B modes

@@ -123,5 +123,7 @@ def as_point(theta: Values) -> tuple[Any, Any]:
 
 def as_argument(function: Callable) -> Any:
     """A function as a pytree, so that it can be passed through jit with the arrays it holds."""
-    is_pytree = isinstance(function, eqx.Module | jax.tree_util.Partial)
-    return function if is_pytree else jax.tree_util.Partial(function)
+    if isinstance(function, eqx.Module | jax.tree_util.Partial):
+        return function
+    # A new function is traced anew, so it sees the present values of the globals that it reads.
+    return jax.tree_util.Partial(lambda *arguments: function(*arguments))

@@ -83,9 +83,9 @@ def fisher_matrix(
 
     Args:
         key: Decides the seeds. They do not depend on `batch_size`.
-        simulate: `simulate(key, theta)` gives a real vector, under jit and vmap. To pass
-            plans as arguments and not as constants, give a `jax.tree_util.Partial` or an
-            `equinox.Module` that holds them.
+        simulate: `simulate(key, theta)` gives a real vector, under jit and vmap. A plain
+            function is compiled in each call. A `jax.tree_util.Partial` or an `equinox.Module`
+            is compiled once, and the plans that it holds are passed as arguments.
         theta: The parameters, a vector.
         simulations: How many give the covariance: at least 32 more than twice the features.
         derivative_simulations: How many other seeds give the derivatives; at least 32. Each

@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -28,11 +31,14 @@ def spectra(theta):
     return two_bins(theta, PATCH.spectrum_ell)
 
 
+SPECTRA = Partial(spectra)
+
+
 def amplitude(geometry, theta):
     return 1e-10 * jnp.exp(theta[0]) / (1 + geometry.spectrum_ell)
 
 
-def field(function=spectra, theta=THETA, geometry=PATCH, **options):
+def field(function=SPECTRA, theta=THETA, geometry=PATCH, **options):
     return jl.gaussian_field_fisher(function, theta, geometry, **{"spin": 0} | options)
 
 
@@ -64,21 +70,27 @@ def test_field_matches_the_dense_covariance_of_its_pixels(x64, rtol):
     np.testing.assert_allclose(matrix, reference.gaussian_fisher(dense(THETA), slopes), rtol)
 
 
+@pytest.mark.slow
 def test_field_under_transformations():
     def fom(theta, f_sky):
         return field(theta=theta, f_sky=f_sky).with_prior([np.inf, 1]).fom([0])
 
     chex.clear_trace_counter()
-    batched = jax.jit(chex.assert_max_traces(jax.vmap(fom), 1))
+    batched = jax.jit(jax.vmap(chex.assert_max_traces(fom, 1)))
     thetas = np.array([THETA, 2 * THETA])
     np.testing.assert_allclose(batched(thetas, np.ones(2)), [fom(t, 1) for t in thetas], 1e-5)
     assert np.isnan(batched(thetas * [[-1], [1]], np.array([1.0, 2.0]))).all()
     check_grads(jax.jit(lambda theta: fom(theta, 1)), (THETA.astype("f4"),), 1, eps=1e-2)
 
 
-def test_spectra_may_diverge_outside_the_range():
-    fisher = field(lambda theta: theta[0] / PATCH.spectrum_ell, [1.0], spin=2)
-    np.testing.assert_allclose(fisher.matrix, 14.5, rtol=1e-6)
+def test_spectra_may_diverge_outside_the_range_and_may_read_changing_variables():
+    def diverging(theta):
+        return (theta[0] + noise) / PATCH.spectrum_ell
+
+    noise = 0.0
+    np.testing.assert_allclose(field(diverging, [1.0], spin=2).matrix, 14.5, rtol=1e-6)
+    noise = 1.0
+    np.testing.assert_allclose(field(diverging, [1.0], spin=2).matrix, 14.5 / 4, rtol=1e-6)
 
 
 def test_marginals_and_priors():
@@ -101,7 +113,7 @@ def test_a_linear_model_and_its_moped_compressor():
     np.testing.assert_allclose(fisher.select([0, 2]).matrix, np.diag([4, 0.25]), 0.1, 0.1)
     slopes = np.asarray(fisher.moped()(UNITS * ((THETA + np.eye(2)) @ RESPONSE.T)))
     np.testing.assert_allclose(slopes @ slopes.T, exact, atol=0.5)
-    other = jl.fisher_matrix(KEY, linear, THETA, batch_size=50, method="difference")
+    other = jl.fisher_matrix(KEY, Partial(linear), THETA, batch_size=50, method="difference")
     np.testing.assert_allclose(other.matrix, fisher.matrix, rtol=1e-4)
 
 
@@ -132,6 +144,7 @@ def test_noisy_derivatives_and_few_simulations_leave_no_bias():
         fits[0].fom()
 
 
+@pytest.mark.slow
 def test_heavy_tails_leave_less_bias_than_with_hartlap_alone():
     rng, slopes = np.random.default_rng(0), np.ones((32, 4, 1)) * np.eye(4, 1)
     samples = rng.standard_exponential((1500, 100, 4))
@@ -150,6 +163,7 @@ def test_errors_of_the_fom_match_its_scatter():
     assert quoted == pytest.approx(np.std([fit.fom([1]) for fit in fits]), rel=0.15)
 
 
+@pytest.mark.slow
 def test_fine_band_powers_of_gaussian_shear_reach_the_exact_matrix():
     ell = np.unique(np.asarray(PATCH.spectrum_ell).round(1))
     plan = jl.BandPlan(PATCH, np.append(ell[1:] - 1, 2000))
@@ -188,6 +202,31 @@ def test_kinks_pass_and_differences_give_the_binomial_information():
     fisher = jl.fisher_matrix(KEY, count, [1.0], 2048, 2048, method="difference")
     exact = 100 * density**2 / (tail * (1 - tail))
     assert abs(fisher.matrix - exact) < 3 * fisher.error < 0.2 * exact
+
+
+@pytest.mark.slow
+def test_peak_counts_need_differences():
+    patch = jl.Patch((16, 16), 10.0)
+    plan = jl.PeakPlan(patch, radii_arcmin=[10], bins=3, ranges=[[[0, 1.5]]])
+
+    def peaks(key, theta):
+        return jl.peak_counts(theta[0] * jax.random.normal(key, (1, 16, 16)), plan).ravel()
+
+    with pytest.raises(ValueError, match="method='difference'"):
+        jl.fisher_matrix(KEY, Partial(peaks), [1.0])
+    fisher = jl.fisher_matrix(KEY, Partial(peaks), [1.0], 2048, 2048, method="difference")
+    assert 5 * fisher.error < fisher.matrix < 2 * 256
+
+
+@pytest.mark.recipe
+def test_example():
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fisher_forecast.py"))
+    power, summary = np.asarray(names["spectrum"]([1.0]), float), names["summary"]
+    copies = np.outer(*[[1, *[2] * 7, 1]] * 2).ravel()
+    expected = (copies @ (power - 1e-9)) ** 2 / (2 * copies @ power**2)
+    assert abs(summary.matrix - expected) < 3 * summary.error
+    assert summary.fom() < names["exact"].fom() + 3 * summary.fom_error()
+    assert names["forecast"].fom([0, 1]) > names["survey"].fom([0, 1])
 
 
 def mixed(mixing, key, theta):
