@@ -14,6 +14,7 @@ from jaxlens.inference.field_fisher import gaussian_field_fisher
 from jaxlens.inference.field_gaussian import gaussian_field_log_likelihood, masked_field_fisher
 from jaxlens.inference.field_latent import field_numpyro_model
 from jaxlens.inference.field_model import FieldModel
+from jaxlens.inference.fine_tuning import fine_tune_npe
 from jaxlens.inference.fisher import Fisher
 from jaxlens.inference.likelihood import ExtrapolationWarning, LikelihoodPosterior
 from jaxlens.inference.linear import LinearCompressor, fit_cca, moped
@@ -45,6 +46,7 @@ __all__ = [
     "calibrate",
     "field_numpyro_model",
     "figure_of_merit",
+    "fine_tune_npe",
     "fisher_matrix",
     "fit_cca",
     "fit_nle",

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array
 
 from jaxlens._arrays import Values
 from jaxlens.inference.conditioning import extremes, fit_conditioning
-from jaxlens.inference.design import prepare_simulations
+from jaxlens.inference.design import Simulations, prepare_simulations
 from jaxlens.inference.posterior import NeuralPosterior
 from jaxlens.inference.prior import Prior, unbound
 from jaxlens.networks import Flow, initialise, split_rows, train
@@ -67,7 +68,25 @@ def fit_npe(
             when weighted by a proposal. `fit_nle` takes simulations placed anywhere.
     """
     prior = Prior.from_numpyro(prior)
-    theta, x, groups, weights = prepare_simulations(theta, x, prior, groups, proposal)
+    simulations = prepare_simulations(theta, x, prior, groups, proposal)
+    return fit_posterior(key, simulations, prior, validation_fraction, flow, training)
+
+
+def fit_posterior(
+    key: Array,
+    simulations: Simulations,
+    prior: Prior,
+    validation_fraction: float,
+    flow: dict[str, int] | None,
+    training: dict[str, Any],
+    start: tuple[Flow, np.ndarray] | None = None,
+) -> NeuralPosterior:
+    """`fit_npe` on checked rows.
+
+    `start` is a flow to train a copy of, and the conditions that it knows for these rows. Their
+    features stay hidden if they were.
+    """
+    theta, x, groups, weights = simulations
     split_key, flow_key, train_key = jax.random.split(key, 3)
     rows = split_rows(split_key, groups, validation_fraction)
     stretched, bounded = np.asarray(unbound(prior, theta)), np.isfinite(np.asarray(prior.low))
@@ -87,11 +106,14 @@ def fit_npe(
         "average_epochs": 3,
     } | training
 
+    gates = [1, 0] if wide else [1]
+    if start is not None:
+        gates = [int(start[1][:, -x.shape[1] :].any())]
     candidates = []
-    for gate in (1, 0) if wide else (1,):
+    for gate in gates:
         # Zeroing the columns, where dropping them would do, saves a second compilation.
         conditions[:, -x.shape[1] :] *= gate
-        model = initialise(flow_key, Flow, **sizes)
+        model = initialise(flow_key, Flow, **sizes) if start is None else _copy(*start, conditions)
         data, validation = ((values[r], conditions[r], weights[r]) for r in rows)
         history = train(train_key, model, _loss, data, validation, **options)
         fit = model, history, validation, extremes(conditions)
@@ -101,6 +123,14 @@ def fit_npe(
     widening = np.asarray(_widening(model, *validation) if wide else 1, x.dtype)
     conditioning = replace(conditioning, condition_range=limits)
     return NeuralPosterior(model, prior, conditioning, widening, extremes(x), history)
+
+
+def _copy(flow: Flow, old: np.ndarray, new: np.ndarray) -> Flow:
+    """A flow for conditions that were fitted anew, which leaves their signs arbitrary."""
+    model = nnx.clone(flow)
+    signs = np.where(np.sum(old * new, axis=0) < 0, -1, 1).astype(np.float32)
+    model.embed.kernel = nnx.Param(jnp.asarray(flow.embed.kernel[...] * signs[None]))
+    return model
 
 
 def _widening(flow: Flow, values: np.ndarray, conditions: np.ndarray, weights: np.ndarray) -> float:
