@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxlens.inference import figure_of_merit
+from jaxlens.validation import Comparison
 from jaxlens.validation.report import aligned
-from jaxlens.validation.suite import COVERAGE_TOLERANCE
 
 #: The titles of the cells of `scores`.
-SCORES = ("FoM", "log posterior", "68% covers", "95% covers")
+SCORES = ("FoM", "log posterior", "gain", "68% covers", "95% covers")
 
 
 def describe_posterior(samples: Any, credibility: Any = None) -> dict[str, Any]:
@@ -25,23 +25,17 @@ def describe_posterior(samples: Any, credibility: Any = None) -> dict[str, Any]:
     } | ({} if credibility is None else {"credibility": float(credibility)})
 
 
-def describe_calibration(held_out: Any) -> dict[str, Any]:
-    """How a summary does on held-out mocks, from a `Calibration` or its `marginal`."""
-    coverage = [float(held_out.coverage(level)) for level in (0.68, 0.95)]
+def describe_summaries(observed: Mapping[str, dict[str, Any]], held_out: Comparison) -> dict:
+    """The entries `summaries`, `default` and `baseline` of `results.json`.
+
+    If every summary fails its coverage, the default is one of them, and is marked as failed.
+    """
+    scored = held_out.to_dict()["summaries"]
     return {
-        "log_posterior": held_out.log_posterior,
-        "log_posterior_error": held_out.log_posterior_error,
-        "log_prior": held_out.log_prior,
-        "coverage_68": coverage[0],
-        "coverage_95": coverage[1],
-        "calibrated": bool(np.allclose(coverage, [0.68, 0.95], rtol=0, atol=COVERAGE_TOLERANCE)),
-        "median_fom": float(np.median(held_out.fom)),
+        "summaries": {name: entry | scored[name] for name, entry in observed.items()},
+        "default": held_out.ranking[0],
+        "baseline": held_out.baseline,
     }
-
-
-def recommend(summaries: Mapping[str, dict[str, Any]]) -> str:
-    """The calibrated summary with the best held-out log posterior; never the best FoM."""
-    return max(summaries, key=lambda s: (summaries[s]["calibrated"], summaries[s]["log_posterior"]))
 
 
 def _estimates(entry: Mapping[str, Any]) -> list[str]:
@@ -54,6 +48,7 @@ def scores(entry: Mapping[str, Any]) -> list[str]:
     return [
         f"{entry['fom']:.0f}" + ("" if entry["calibrated"] else " (failed)"),
         f"{entry['log_posterior']:.2f} +- {entry['log_posterior_error']:.2f}",
+        f"{entry['gain']:.2f} +- {entry['gain_error']:.2f}",
         f"{entry['coverage_68']:.1%}",
         f"{entry['coverage_95']:.1%}",
     ]
@@ -71,7 +66,7 @@ def table(results: Mapping[str, Any]) -> str:
     rows.append(["truth", *(f"{value:.3f}" for value in results["truth"])])
     lines = aligned([row + [""] * (len(rows[0]) - len(row)) for row in rows])
     lines.append(
-        f"\n* recommended. The last three columns are over {results['held_out']} held-out mocks."
+        f"\n* recommended. The last four columns are over {results['held_out']} held-out mocks."
     )
     if "observed_group" in results:
         lines.append(f"\nThe table above is for sky group {results['observed_group']}.")

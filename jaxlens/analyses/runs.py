@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
+
+from jaxlens.inference.sampling import in_threads
 
 
 def shell_edges(count: int, depth: float) -> np.ndarray:
@@ -36,26 +38,24 @@ def stack_batches(
         count: The number of rows. The last is repeated to fill the last batch.
         batch: Rows in a call.
         label: Names the progress bar; None shows none.
-        threads: Calls at a time. Small maps keep only one core busy.
+        threads: The most calls at a time. Small maps keep only one core busy.
         allocate: Makes each result, from its shape and type.
     """
-    stacked = None
+    stacked, slots = None, threading.Semaphore(threads)
 
-    def fill(start: int) -> int:
+    def fill(start: int) -> None:
         nonlocal stacked
         rows = np.minimum(np.arange(start, start + batch), count - 1)
-        made = jax.device_get(make(rows))
+        with slots:
+            made = jax.device_get(make(rows))
         if start == 0:
             stacked = jax.tree.map(lambda x: allocate((count, *x.shape[1:]), x.dtype), made)
         for whole, part in zip(jax.tree.leaves(stacked), jax.tree.leaves(made), strict=True):
             whole[rows] = part
-        return min(batch, count - start)
+        bar.update(min(batch, count - start))
 
     with tqdm(total=count, desc=label, unit="sky", disable=label is None) as bar:
-        bar.update(fill(0))
-        with ThreadPoolExecutor(threads) as pool:
-            for done in pool.map(fill, range(batch, count, batch)):
-                bar.update(done)
+        in_threads(fill, range(0, count, batch))
     return stacked
 
 

@@ -47,15 +47,6 @@ def test_the_density_in_s8_is_normalised():
     np.testing.assert_allclose((mass * s8).sum(), 0.9 * mean_root, rtol=1e-3)
 
 
-def test_an_overconfident_summary_is_not_recommended():
-    summaries = {
-        "honest": {"calibrated": True, "log_posterior": 3.0, "fom": 500},
-        "overfitted": {"calibrated": False, "log_posterior": 3.1, "fom": 9000},
-        "weak": {"calibrated": True, "log_posterior": 2.0, "fom": 600},
-    }
-    assert report.recommend(summaries) == "honest"
-
-
 @pytest.mark.recipe
 @pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
 def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):

@@ -9,6 +9,7 @@ from scipy import stats
 import jaxlens as jl
 from jaxlens.analyses import cli, des
 from jaxlens.analyses.des.sets import Design, simulate
+from jaxlens.analyses.runs import stack_batches
 
 TINY = dataclasses.replace(
     des.SIZES["quick"],
@@ -21,7 +22,7 @@ TINY = dataclasses.replace(
     test_skies=48,
     fiducial_skies=2,
 )
-COMBINATIONS = ["cl", "cl_peaks", "cl_cnn"]
+COMBINATIONS = ["cl", "cl_peaks", "cl_moments", "cl_cnn"]
 
 
 def run(out, *options):
@@ -48,6 +49,13 @@ def test_the_design_follows_table_1_with_independent_parameters():
     cells = np.histogram2d(uniform[:, 0], uniform[:, 7], 16)[0]
     assert stats.chisquare(cells.ravel()).pvalue > 0.01
     assert design.row(5, 1)["A_IA"][2] == table[5 * 8 + 6, 7]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_batches_keep_the_callers_precision(threads):
+    with jax.enable_x64(True):
+        thirds = stack_batches(lambda rows: jax.device_put(rows / 3), 7, 2, None, threads=threads)
+    np.testing.assert_array_equal(thirds, np.arange(7) / 3)
 
 
 def test_options_of_the_survey_are_checked(tmp_path, capsys):
@@ -79,11 +87,15 @@ def test_the_command_runs_every_stage_on_real_files(tmp_path, monkeypatch, capsy
         dark_energy = np.linalg.det(covariance[::2, ::2]) ** -0.5
         np.testing.assert_allclose(summary["fom_dark_energy"], dark_energy, 1e-3)
         assert summary["r_hat"] < 1.05
+        excess = summary["log_posterior"] - results["summaries"]["cl"]["log_posterior"]
+        np.testing.assert_allclose(summary["gain"], np.exp(excess))
+        marginal = summary["validation"]["marginal"]
+        assert summary["log_posterior"] == pytest.approx(marginal["log_posterior"])
         assert all(c["passed"] is not None for c in summary["validation"]["checks"].values())
     models = [
         f"{stem}_{name}.npz" for stem in ("likelihood", "alignments") for name in COMBINATIONS
     ]
-    models += [f"compressor_{name}.npz" for name in ("cl", "peaks", "cnn")]
+    models += [f"compressor_{name}.npz" for name in ("cl", "peaks", "moments", "cnn")]
     others = ["alignments.png", "corner.png", "tarp.png", "results.json", "validation.txt"]
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(models + others)
 

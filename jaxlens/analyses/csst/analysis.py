@@ -17,6 +17,7 @@ from jaxlens.analyses.runs import empty_folder, save_results
 from jaxlens.analyses.s8 import InS8, to_s8
 from jaxlens.inference import calibrate, fit_npe
 from jaxlens.io import Shells
+from jaxlens.validation import compare_calibrations
 
 #: The other four parameters vary in the mocks, and so are marginalised over.
 NAMES = ["Omega_m", "S8"]
@@ -91,15 +92,14 @@ def run_csst(
         credibility = np.mean(np.asarray(density) > np.asarray(at_truth)[:, None], axis=1)
         groups = list(map(report.describe_posterior, np.asarray(drawn), credibility))
         samples[name] = np.asarray(drawn)[group]
-        summaries[name] = groups[group] | report.describe_calibration(held_out[name])
+        summaries[name] = dict(groups[group])
         if shells is not None:
             summaries[name]["groups"] = groups
 
     results = {
         "parameters": NAMES,
         "truth": truth.tolist(),
-        "summaries": summaries,
-        "default": report.recommend(summaries),
+        **report.describe_summaries(summaries, compare_calibrations(held_out)),
         "prior": report.describe_posterior(to_s8(parameters[:, :2]))
         | {"log_prior": held_out["xi"].log_prior},
         "held_out": size.test,

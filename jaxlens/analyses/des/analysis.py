@@ -1,4 +1,4 @@
-"""From mocks to validated posteriors, for Cl, Cl x peaks and Cl x CNN."""
+"""From mocks to validated posteriors, for Cl alone and with peaks, moments or a CNN."""
 
 import dataclasses
 from pathlib import Path
@@ -20,14 +20,19 @@ from jaxlens.cosmology import RedshiftDistribution
 from jaxlens.inference import Chains, calibrate, figure_of_merit, fit_nle
 from jaxlens.io import Shells
 from jaxlens.survey import des_y3_priors
-from jaxlens.validation import ValidationReport, credible_intervals, validate
+from jaxlens.validation import ValidationReport, compare_calibrations, credible_intervals, validate
 
 #: Every other parameter varies over its prior in the mocks, and so is marginalised over.
 NAMES = ("Omega_m", "S8", "w0")
 #: Section 7.6 marginalises over w0 too, and infers the alignments in its place.
 ALIGNMENT_NAMES = ("Omega_m", "S8", "A_IA")
 #: The compressors whose summaries each analysis joins.
-COMBINATIONS = {"cl": ("cl",), "cl_peaks": ("cl", "peaks"), "cl_cnn": ("cl", "cnn")}
+COMBINATIONS = {
+    "cl": ("cl",),
+    "cl_peaks": ("cl", "peaks"),
+    "cl_moments": ("cl", "moments"),
+    "cl_cnn": ("cl", "cnn"),
+}
 
 _RANGE_SKIES = 3
 _DRAWS = 1000
@@ -115,13 +120,14 @@ def run_des(
     text = "\n\n".join(f"== {name} ==\n{r}" for name, r in reports.items())
     (out / "validation.txt").write_text(text + "\n")
     prior = sets["training"].design.table(NAMES)
+    calibrations = {name: r.calibration for name, r in reports.items()}
+    comparison = compare_calibrations(calibrations, sets["test"].design.groups, baseline="cl")
     results = {
         "parameters": list(NAMES),
         "truth": theta.tolist(),
         "true_A_IA": A_IA.item(),
-        "summaries": entries,
-        "default": report.recommend(entries),
-        "prior": report.describe_posterior(prior) | {"log_prior": entries["cl"]["log_prior"]},
+        **report.describe_summaries(entries, comparison),
+        "prior": report.describe_posterior(prior) | {"log_prior": comparison["cl"].log_prior},
         "held_out": len(sets["test"].design.groups),
         "area_deg2": float(np.mean(mocks.share)) * 360**2 / np.pi,
         "footprint_overlap": float(np.max(mocks.plan.footprints.overlap)),
@@ -177,9 +183,7 @@ def _infer(
     covered = calibrate(keys[2], aligned, *rows, 128).marginal_coverage([0.68, 0.95])[:, 2]
 
     samples, amplitudes = chains.pooled, alignments.pooled[:, 2:]
-    entry = report.describe_posterior(samples)
-    entry |= report.describe_calibration(validation.calibration.marginal)
-    entry |= {
+    entry = report.describe_posterior(samples) | {
         # Omega_DE is 1 - Omega_m, which has the same covariance up to a sign.
         "fom_dark_energy": float(figure_of_merit(samples[:, ::2])),
         "intervals": [dataclasses.asdict(limits) for limits in credible_intervals(samples)],

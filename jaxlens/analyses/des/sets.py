@@ -104,30 +104,39 @@ def simulate(
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), stacked)
 
 
+def on_disk(folder: Path) -> Callable[[tuple[int, ...], Any], np.ndarray]:
+    """Allocates arrays in nameless files, which vanish however the run ends."""
+
+    def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return np.memmap(file, dtype, "w+", shape=shape)
+
+    return allocate
+
+
 def train_compressors(
     key: Array, mocks: Mocks, summaries: Any, size: Size, scratch: Path, progress: bool
 ) -> dict[str, Compressor]:
-    """Fit a compressor to each summary, on skies that serve nothing else.
-
-    The mocks are kept in nameless files in `scratch`, which vanish however the run ends.
-    """
-    keys = jax.random.split(key, 5)
+    """Fit a compressor to each summary, on skies that serve nothing else and are kept in `scratch`."""
+    keys = jax.random.split(key, 3)
     design = Design.draw(keys[0], size.compressor_skies, size.compressor_draws)
-
-    def on_disk(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            return np.memmap(file, dtype, "w+", shape=shape)
-
     label = "simulating for the compressors" if progress else None
-    x = simulate(keys[1], mocks, design, summaries, label, threads=size.threads, allocate=on_disk)
-    theta, groups = design.table(TARGETS), design.groups
+    options: dict[str, Any] = {"threads": size.threads, "allocate": on_disk(scratch)}
+    x = simulate(keys[1], mocks, design, summaries, label, **options)
+    return fit_compressors(keys[2], design, x, summaries.faces.sky_fraction, size, progress)
 
-    def options(name: str, given: dict[str, Any]) -> dict[str, Any]:
-        return {"groups": groups, "progress": progress and f"compressor of {name}"} | given
 
-    fraction = summaries.faces.sky_fraction
-    return {
-        "cl": fit_mlp_compressor(keys[2], theta, x["cl"], **options("cl", size.mlp)),
-        "peaks": fit_mlp_compressor(keys[3], theta, x["peaks"], **options("peaks", size.mlp)),
-        "cnn": fit_cnn_compressor(keys[4], theta, x["cnn"], fraction, **options("maps", size.cnn)),
-    }
+def fit_compressors(
+    key: Array, design: Design, x: dict[str, Any], sky_fraction: Array, size: Size, progress: bool
+) -> dict[str, Compressor]:
+    """Fit a compressor to each of the results of `Summaries`."""
+    theta = design.table(TARGETS)
+
+    def fit(key: Array, name: str) -> Compressor:
+        options: dict[str, Any] = {"groups": design.groups}
+        options["progress"] = progress and f"compressor of {name}"
+        if name == "cnn":
+            return fit_cnn_compressor(key, theta, x[name], sky_fraction, **options | size.cnn)
+        return fit_mlp_compressor(key, theta, x[name], **options | size.mlp)
+
+    return {name: fit(k, name) for k, name in zip(jax.random.split(key, len(x)), x, strict=True)}

@@ -28,6 +28,7 @@ class Size:
         cnn: Options of `fit_cnn_compressor`.
         nle: Options of `fit_nle`.
         threads: Skies in the making at a time.
+        moment_scales: The standard deviations of the moments' Gaussians, in pixels.
     """
 
     nside: int
@@ -45,6 +46,7 @@ class Size:
     cnn: dict[str, Any]
     nle: dict[str, Any]
     threads: int
+    moment_scales: tuple[float, ...] = (0.0, 1.0, 2.0)
 
 
 #: "quick" suits two CPU cores. "full" has the paper's shapes, and needs a GPU.
@@ -89,5 +91,6 @@ SIZES = {
         cnn={"modes": 8, "noise": 1e-3, "max_epochs": 200},
         nle={},
         threads=1,
+        moment_scales=(0.0, 1.0, 2.0, 4.0, 8.0, 16.0),
     ),
 }
