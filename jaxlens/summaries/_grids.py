@@ -21,7 +21,7 @@ from jaxlens.summaries.correlation import as_pair_weights
 #: Coarsening leaves a patch at least this many pixels a side, and a sphere this nside.
 _SHORTEST_SIDE = 8
 #: The pixels in work at once: patches stay in the cache, and spheres share their tables.
-_CHUNK = {Patch: 2**16, Sphere: 2**22}
+_CHUNK = {Patch: 2**14, Sphere: 2**21}
 
 
 class Grid(eqx.Module):
@@ -99,7 +99,7 @@ def as_masked(gamma: Values, weights: Values | None, geometry: Geometry) -> tupl
     if not is_traced(mask):
         axes = len(geometry.pixel_shape)
         require(
-            (np.asarray(mask) > 0).all(-axes - 1).any(tuple(range(-axes, 0))),
+            np.any(np.all(np.asarray(mask) > 0, -axes - 1), tuple(range(-axes, 0))),
             "weights leaves a sample with no pixel that is observed in every bin",
         )
     return maps, mask

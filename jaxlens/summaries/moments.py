@@ -91,6 +91,7 @@ def map_moments(
 
     The moments are about zero: subtract the mean of real maps if it is not wanted. Neither
     noise nor the mask's effect is removed, so compare with mocks that are treated alike.
+    Leading axes are worked through in turn, which suits a CPU; on a GPU use `jax.vmap`.
 
     Args:
         gamma: Complex shear or real maps, `(..., bin, *pixels)`. Pixels of zero weight
@@ -119,25 +120,37 @@ def _map_moments(maps: Array, weights: Array, plan: MomentPlan, iterations: Any)
             fields = jax.lax.collapse(grid.geometry.from_harmonic(smoothed), 3)
             own = len(windows) - (grid is not plan.grids[-1])
             parts.append(_means(fields, own, grid.pool(seen)))
-        return [jnp.moveaxis(jnp.concatenate(x), 0, -1) for x in zip(*parts, strict=True)]
+        *plain, squeezed = (
+            jnp.moveaxis(jnp.concatenate(x), 0, -1) for x in zip(*parts, strict=True)
+        )
+        return [*plain, squeezed[..., :-1]]
 
     return Moments(*summarise(summary, maps, weights, plan.geometry, iterations))
 
 
-def _means(fields: Array, own: int, seen: Array) -> tuple[Array, ...]:
+def _means(fields: Array, own: int, seen: Array) -> list[Array]:
     """The fields of `Moments` for the first `own` of `(scale, sample, bin, pixel)`."""
-    first, second = np.triu_indices(fields.shape[2])
-    pair, last = np.nonzero(second[:, None] <= np.arange(fields.shape[2]))
-    small, area = fields[:own], (seen / seen.sum(1, keepdims=True))[None, :, None]
-    products = small[:, :, first] * small[:, :, second] * area
-    contract = functools.partial(jnp.einsum, "snpx,snbx->snpb", precision="highest")
-    return (
-        (abs(small) * area).sum(-1),
-        products.sum(-1),
-        contract(products, small)[:, :, pair, last],
-        (small**4 * area).sum(-1),
-        contract(products[: len(fields) - 1], fields[1:]),
-    )
+    scales, samples, bins, _ = fields.shape
+    first, second = np.triu_indices(bins)
+    pair, last = np.nonzero(second[:, None] <= np.arange(bins))
+    areas = (seen / seen.sum(1, keepdims=True))[:, None]
+    contract = functools.partial(jnp.einsum, "ax,bx->ab", precision="highest")
+
+    def one(index: Array) -> tuple[Array, ...]:
+        scale, sample = index // samples, index % samples
+        small, large = fields[scale, sample], fields[jnp.minimum(scale + 1, scales - 1), sample]
+        weighted, products = small * areas[sample], small[first] * small[second] * areas[sample]
+        return (
+            abs(weighted).sum(1),
+            contract(weighted, small)[first, second],
+            contract(products, small)[pair, last],
+            (weighted * small**3).sum(1),
+            contract(products, large),
+        )
+
+    # One scale of one sample at a time stays in the cache.
+    means = jax.lax.map(one, jnp.arange(own * samples))
+    return [x.reshape(own, samples, *x.shape[1:]) for x in means]
 
 
 def _squared_ell(grid: Grid) -> np.ndarray:

@@ -81,7 +81,8 @@ class ScatteringPlan(eqx.Module):
         orientations: The number of directions in half a turn, 4 by default. An even
             number treats x and y alike. On the sphere it is 1.
         coarsen: Sample scale j on a grid that is up to 2**j times coarser. False uses
-            every pixel, which is several times slower and moves S2 by a few per cent.
+            every pixel, which is slower and moves a coefficient by a small part of its
+            scatter between skies.
 
     Attributes:
         ell: The central multipole of each scale.
@@ -147,7 +148,7 @@ def wavelet_scattering(
 
     Noise is not removed, nor all of the mask's effect, so compare with mocks that are
     treated alike. Under a mask, subtract the mean of real maps first. The coefficients are
-    positive, and their logarithms are closer to Gaussian.
+    positive, and their logarithms are closer to Gaussian. Batches run as in `map_moments`.
 
     Args:
         gamma: Complex shear or real maps, `(..., bin, *pixels)`. Pixels of zero weight

@@ -41,9 +41,16 @@ def holes(seed, *shape):
     return np.random.default_rng(seed).random(shape) > 0.2
 
 
+def weighted_shear():
+    """Four samples of three bins, each with its own weights, and NaN where they are zero."""
+    gamma = draw(0, 4, 3, *ODD.shape)
+    weights = holes(1, *gamma.shape) * np.random.default_rng(2).uniform(100, 900, gamma.shape)
+    return np.where(weights > 0, gamma, np.nan), weights
+
+
 def on_square(summary, gamma, mask=1.0):
     weights = np.broadcast_to(mask, (BATCH[0], 1, *SQUARE.shape))
-    return summary(np.broadcast_to(gamma, BATCH), PLANS[summary](SQUARE), weights)
+    return jax.device_get(summary(np.broadcast_to(gamma, BATCH), PLANS[summary](SQUARE), weights))
 
 
 @functools.cache
@@ -64,19 +71,17 @@ def assert_mean(samples, truth, bias=0.0):
 
 
 @both
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-def test_weighted_shear_matches_numpy(summary, dtype):
-    gamma = draw(0, 3, *ODD.shape)
-    weights = holes(1, 3, *ODD.shape) * np.random.default_rng(2).uniform(100, 900, gamma.shape)
-    gamma[weights == 0] = np.nan
-    with jax.enable_x64(dtype == "float64"):
+@pytest.mark.slow
+def test_float64_matches_numpy(summary):
+    gamma, weights = (x[0] for x in weighted_shear())
+    with jax.enable_x64():
         actual = summary(gamma, PLANS[summary](ODD), weights).vector
-    assert actual.dtype == dtype
     # The finest Morlet's aliases end at 1e-7.
-    rtol = 2e-4 if dtype == "float32" else 1e-10 if summary is map_moments else 1e-6
+    rtol = 1e-10 if summary is map_moments else 1e-6
     np.testing.assert_allclose(actual, expected(summary, gamma, weights), rtol=rtol)
 
 
+@pytest.mark.slow
 def test_real_maps_match_sums_over_pixels():
     kappa, mask = np.exp(50 * draw(3, 2, *ODD.shape).real).astype(">f4"), holes(4, *ODD.shape)
     y, x = np.indices(ODD.shape).reshape(2, -1)
@@ -119,14 +124,14 @@ def test_gaussian_field_has_its_closed_forms():
     moments = on_square(map_moments, gamma)
     variance = np.array([np.mean(spectrum * np.exp(-SQUARED_ELL * s**2)) for s in SCALES])
     assert_mean(moments.second, np.outer([1, 0.8, 1], variance))
-    assert_mean(np.array(moments.absolute), np.sqrt(2 / np.pi * variance), bias=0.01)
-    assert_mean(np.array(moments.fourth[:, :, 0]), 3 * variance[0] ** 2)
+    assert_mean(moments.absolute, np.sqrt(2 / np.pi * variance), bias=0.01)
+    assert_mean(moments.fourth[:, :, 0], 3 * variance[0] ** 2)
     assert_mean(moments.third, 0.0)
 
     # The response is a complex Gaussian, and nearly circular.
     power = abs(np.fft.fft2(morlets(SQUARE.shape))) ** 2 * spectrum
     rayleigh = np.sqrt(np.pi / 4 * power.mean((2, 3))).mean(1)
-    assert_mean(np.array(on_square(wavelet_scattering, gamma).s1), rayleigh, bias=0.02)
+    assert_mean(on_square(wavelet_scattering, gamma).s1, rayleigh, bias=0.02)
 
 
 def test_wave_and_its_square_have_their_moments():
@@ -199,9 +204,9 @@ def test_sphere_matches_healpy(summary, coarsen):
 
 
 @both
-def test_traced_weights_do_not_retrace_and_bad_ones_give_nan(summary):
+def test_traced_weights_match_numpy_and_bad_ones_give_nan(summary):
     plan = PLANS[summary](ODD)
-    gamma, weights = draw(11, 4, 3, *ODD.shape), 1.0 * holes(12, 4, *ODD.shape)
+    gamma, weights = weighted_shear()
     chex.clear_trace_counter()
 
     @jax.jit
@@ -209,9 +214,10 @@ def test_traced_weights_do_not_retrace_and_bad_ones_give_nan(summary):
     def measure(gamma, plan, weights):
         return jax.vmap(lambda g, w: summary(g, plan, w).vector)(gamma, weights)
 
-    good = measure(gamma, plan, weights)
-    np.testing.assert_allclose(good[1], expected(summary, gamma[1], weights[1]), rtol=1e-3)
-    weights[1], weights[2, 0, 0], weights[3, 0, 0], gamma[3, :, 0, 0] = 0, -1, 1, np.nan
+    good = np.array(measure(gamma, plan, weights))
+    assert good.dtype == np.float32
+    np.testing.assert_allclose(good[0], expected(summary, gamma[0], weights[0]), rtol=2e-4)
+    weights[1], weights[2, :, 0, 0], weights[3, :, 0, 0], gamma[3, :, 0, 0] = 0, -1, 1, np.nan
     bad = np.array(measure(gamma, PLANS[summary](ODD), weights))
     np.testing.assert_array_equal(bad[0], good[0])
     assert np.isnan(bad[1:]).all()
