@@ -10,6 +10,8 @@ from jaxlens.networks.ensembles import (
     train_ensemble,
 )
 from jaxlens.networks.flows import Flow, MaskedAutoregressiveFlow
+from jaxlens.networks.hybrid import HybridCompressor
+from jaxlens.networks.hybrid_training import HybridFit, fit_hybrid_compressor
 from jaxlens.networks.mixture import MixtureDensity
 from jaxlens.networks.training import History, initialise, train
 from jaxlens.networks.transformer import Prediction, ShearTransformer, transformer_loss
@@ -18,6 +20,8 @@ __all__ = [
     "Compressor",
     "Flow",
     "History",
+    "HybridCompressor",
+    "HybridFit",
     "MaskedAutoregressiveFlow",
     "MixtureDensity",
     "Prediction",
@@ -26,6 +30,7 @@ __all__ = [
     "concatenate_summaries",
     "ensemble_weights",
     "fit_cnn_compressor",
+    "fit_hybrid_compressor",
     "fit_mlp_compressor",
     "initialise",
     "initialise_ensemble",

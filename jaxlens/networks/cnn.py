@@ -18,7 +18,7 @@ from jaxlens.networks.data import Standardiser
 from jaxlens.networks.ensembles import initialise_ensemble
 from jaxlens.networks.mlp import Perceptron
 from jaxlens.networks.ridge import affine
-from jaxlens.networks.stem import Scaling, _Slow
+from jaxlens.networks.stem import Scaling, Slow
 
 _MOST_PIXELS_MEASURED = 2**16
 
@@ -124,8 +124,8 @@ class Trunk(nnx.Module):
         size = np.append(size / np.linalg.norm(size), np.full(filters, 0.3 / filters**0.5))
         weights *= size.astype(np.float32)[None, None]
         bias = np.broadcast_to(np.linspace(0.5, -1.5, filters)[:, None], (levels, filters, 1))
-        self.window = _Slow(jnp.concatenate([weights[..., :inputs], bias], axis=-1))
-        self.carry = _Slow(weights[1:, :, inputs:])
+        self.window = Slow(jnp.concatenate([weights[..., :inputs], bias], axis=-1))
+        self.carry = Slow(weights[1:, :, inputs:])
 
     def __call__(self, windows: list[Array], sums: Array, area: Array) -> Float[Array, "batch _"]:
         """The moments of one face: the pyramid's own, then those of each layer."""
@@ -153,7 +153,7 @@ class _FaceNetwork(nnx.Module):
         moments = count_moments(modes, levels, filters)
         self.centre = Scaling(jnp.zeros(moments, jnp.float32))
         self.scale = Scaling(jnp.ones(moments, jnp.float32))
-        self.projection = _Slow(jnp.zeros((moments + 1, head["inputs"])))
+        self.projection = Slow(jnp.zeros((moments + 1, head["inputs"])))
         self.head = Perceptron(rngs=rngs, **head)
 
     def __call__(self, inputs: Any, targets: Array) -> Array:

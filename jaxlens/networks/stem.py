@@ -21,7 +21,7 @@ class Scaling(nnx.Variable):
     """A constant that is measured from data, saved with a model and never trained."""
 
 
-class _Slow(nnx.Module):
+class Slow(nnx.Module):
     """Weights that learn `_PACE` times as fast as the rest, from a fixed start.
 
     The whitening that follows them magnifies every change, so at full pace the
@@ -33,6 +33,7 @@ class _Slow(nnx.Module):
         self.change = nnx.Param(jnp.zeros(start.shape, jnp.float32))
 
     def __call__(self) -> Array:
+        """The present weights."""
         return self.start[...] + _PACE * self.change[...]
 
 
@@ -67,16 +68,16 @@ class FilterStem(nnx.Module):
         # A convolution whose kernel spans every slice and one pixel. Both
         # components share it, so that it commutes with rotations.
         cosines = np.cos(np.pi * np.outer(np.arange(modes), np.arange(slices) + 0.5) / slices)
-        self.redshift = _Slow(cosines * np.sqrt(2 / slices))
+        self.redshift = Slow(cosines * np.sqrt(2 / slices))
         self.gain = Scaling(jnp.ones((modes, scales), jnp.float32))
         # Rectified units start mostly on the first mode, which has the most signal.
         weights = jax.random.normal(rngs.params(), (hidden, modes, scales), jnp.float32)
         weights *= 0.3 ** np.arange(modes)[None, :, None] / scales**0.5
-        self.rectified = _Slow(weights.reshape(hidden, -1))
-        self.bias = _Slow(np.linspace(-1, 0.5, hidden))
+        self.rectified = Slow(weights.reshape(hidden, -1))
+        self.bias = Slow(np.linspace(-1, 0.5, hidden))
         # Squared units start as sums of two modes in a band: together, their covariance.
         pairs = _pairs(modes)
-        self.squared = _Slow(np.kron(pairs, np.eye(scales)))
+        self.squared = Slow(np.kron(pairs, np.eye(scales)))
         moments = hidden + len(pairs) * (scales + 2) + 1
         self.centre = Scaling(jnp.zeros(moments, jnp.float32))
         self.whitening = Scaling(jnp.eye(moments, dtype=jnp.float32))

@@ -1,0 +1,224 @@
+"""Training a hybrid compressor to maximise the information in its summary."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from jaxlens._arrays import Values, as_floating, require, whole_number
+from jaxlens.networks.data import (
+    Standardiser,
+    as_table,
+    count_rows,
+    map_batches,
+    native,
+    number_simulations,
+    require_simulations,
+    split_rows,
+)
+from jaxlens.networks.hybrid import HybridCompressor, InformationHead, each_sample
+from jaxlens.networks.ridge import linear_summaries, polynomials, ridge, tame, with_ones
+from jaxlens.networks.training import History, initialise, train
+
+#: Standardised directions of less variance than this are not whitened fully.
+_FLOOR = 1e-4
+_ROWS_AT_ONCE = 32
+_LEAST_SIMULATIONS = 40
+
+
+class HybridFit(NamedTuple):
+    """The result of `fit_hybrid_compressor`.
+
+    Attributes:
+        compressor: The trained network.
+        histories: The training of the "head" alone, if there was one, and the "joint" one.
+            Minus a loss is the information in nats, over a prior that is uniform on the range
+            of the parameters.
+    """
+
+    compressor: HybridCompressor
+    histories: dict[str, History]
+
+
+class _Rows(eqx.Module):
+    """The stored rows, and what makes a sample of one."""
+
+    x: Any
+    observe: Any
+
+    def sample(self, key: Array, row: Any) -> tuple[Array, Array]:
+        maps, fixed = self.observe(key, jax.tree.map(lambda a: a[row], self.x))
+        return as_floating("maps", maps), as_floating("fixed", fixed)
+
+
+def fit_hybrid_compressor(
+    key: Array,
+    theta: Values,
+    x: Any,
+    groups: Values | None = None,
+    *,
+    observe: Callable[[Array, Any], tuple[Array, Array]] | None = None,
+    start: HybridCompressor | None = None,
+    summaries: int | None = None,
+    modes: int = 3,
+    octaves: int = 4,
+    units: int = 16,
+    width: int = 64,
+    validation_fraction: float = 0.1,
+    **training: Any,
+) -> HybridFit:
+    """Train a network to add to fixed summaries, such as spectra, what they lack.
+
+    The loss is the log probability that a flow gives the true parameters, which bounds their
+    mutual information with the summary from below (VMIM; Jeffrey, Alsing and Lanusse,
+    arXiv:2009.08459). The flow sees the fixed summary too, so the network gains nothing by
+    learning it again (Makinen et al., *Hybrid summary statistics*, arXiv:2410.07548).
+
+    Ridge regression gives a starting point. The layers after the pooling are then trained
+    alone, which is cheap, and last everything together, with a new observation in every step.
+    If that does not lower the validation loss, it is discarded.
+
+    Args:
+        key: Decides the split, the initial weights, the order of the rows and the noise.
+        theta: The parameters to be constrained, `(row, parameter)`, which should follow the prior.
+        x: A pytree of arrays with rows first, which is held on the device: whatever `observe`
+            takes, or else the pair `(maps, fixed)`.
+        groups: The simulation behind each row. No simulation is used both for training
+            and for validation. By default, rows with equal `theta` are one simulation.
+        observe: `observe(key, row)` turns one row of `x` into `(maps, fixed)`, by adding noise and
+            a mask, say. `maps` is `(block, map, ny, nx)`, complex shear or real, with the maps
+            in order of signal to noise (see `RedshiftModes`), and zero where masked. `fixed` is
+            a vector. It is traced; a `jax.tree_util.Partial` passes its plans as arguments.
+        start: A compressor to fine-tune, as from lognormal mocks to N-body runs. It is not
+            changed, and its sizes replace those below. See also `fine_tune_npe`.
+        summaries: The length of the summary; by default four for each parameter.
+        modes: The most maps of a block that the network sees.
+        octaves: Its scales, which double from half a pixel on. With 0 only `fixed` is compressed.
+        units: Its units at each scale.
+        width: Units in each layer after the pooling.
+        validation_fraction: The share of the simulations that decides which weights are kept.
+        **training: Options of `train` for the last stage, such as `max_epochs=8`.
+    """
+    theta, count = as_table("theta", theta), count_rows("x", x)
+    require(len(theta) == count, f"theta must have {count} rows, not {len(theta)}")
+    require(np.isfinite(theta), "theta holds NaN or infinite values")
+    keys, labels = jax.random.split(key, 5), number_simulations(groups, theta)
+    require_simulations("a hybrid compressor", labels, 4 if start else _LEAST_SIMULATIONS)
+    split = split_rows(keys[0], labels, validation_fraction)
+    observe = observe or _as_stored
+    if not isinstance(observe, jax.tree_util.Partial):
+        observe = jax.tree_util.Partial(observe)
+    rows = _Rows(jax.device_put(jax.tree.map(native, x)), observe)
+    maps, fixed = jax.eval_shape(_Rows.sample, rows, key, 0)
+    require(
+        (maps.ndim, fixed.ndim) == (4, 1),
+        f"a sample must be maps (block, map, ny, nx) and a vector, not {maps.shape}, {fixed.shape}",
+    )
+
+    histories, parameters = {}, theta.shape[1]
+    if start is None:
+        sizes = {
+            "summaries": whole_number("summaries", summaries or 4 * parameters, parameters),
+            "modes": min(whole_number("modes", modes), maps.shape[1]),
+            "octaves": whole_number("octaves", octaves, 0, min(maps.shape[2:]).bit_length()),
+            "units": whole_number("units", units),
+            "width": whole_number("width", width, parameters),
+        }
+        kind = {"shape": maps.shape, "spin": 2 * (maps.dtype.kind == "c"), "fixed": fixed.size}
+        model = initialise(keys[1], HybridCompressor, parameters=parameters, **kind, **sizes)
+        model.check_shapes(maps, fixed)
+        features = _all_features(model, rows, keys[2], np.arange(count))
+        _adapt(keys[3], model.head, features[split[0]], theta[split[0]], labels[split[0]])
+        data, validation = ((features[r], theta[r]) for r in split)
+        options = {"max_epochs": 60, "learning_rate": 3e-3, "weight_decay": 0.2, "patience": 8}
+        options |= {"warmup_epochs": 1, "average_epochs": 2, "validation_batch_size": len(split[1])}
+        histories["head"] = train(keys[3], model.head, _head_loss, data, validation, **options)
+    else:
+        model, trained = nnx.clone(start), dict(start.config)["parameters"]
+        model.check_shapes(maps, fixed)
+        require(parameters == trained, f"theta must have the {trained} parameters of start")
+
+    before = nnx.clone(model)
+    options = {"batch_size": 16, "max_epochs": 4, "learning_rate": 1e-3, "schedule": "cosine"}
+    options |= {"warmup_epochs": 0.2, "average_epochs": 0.3} | training
+    data, validation = ((r, theta[r]) for r in split)
+    histories["joint"] = train(keys[4], model, _loss, data, validation, context=rows, **options)
+    # The two are judged on the same noise.
+    losses = [
+        _head_loss(m.head, (_all_features(m, rows, keys[2], split[1]), theta[split[1]]))
+        for m in (before, model)
+    ]
+    return HybridFit(model if losses[1] <= losses[0] else before, histories)
+
+
+def _as_stored(key: Array, row: Any) -> Any:
+    require(isinstance(row, tuple | list) and len(row) == 2, "without observe, x is (maps, fixed)")
+    return row
+
+
+def _features(model: HybridCompressor, rows: _Rows, key: Array, index: Array) -> Array:
+    return each_sample(
+        lambda row: model.features(*rows.sample(jax.random.fold_in(key, row), row)), index
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _jitted_features(graph: Any, state: Any, *arguments: Any) -> Array:
+    return _features(nnx.merge(graph, state), *arguments)
+
+
+def _all_features(model: HybridCompressor, rows: _Rows, key: Array, index: np.ndarray) -> Any:
+    measure = functools.partial(_jitted_features, *nnx.split(model), rows, key)
+    features = map_batches(lambda batch, _: measure(batch), index, _ROWS_AT_ONCE)
+    bad = index[~np.isfinite(features).all(axis=1)]
+    require(not bad.size, f"rows {bad[:5]} give NaN or infinite values, or maps that are all zero")
+    return features
+
+
+def _adapt(
+    key: Array, head: InformationHead, features: np.ndarray, theta: np.ndarray, groups: np.ndarray
+) -> None:
+    """Start the head from the ridge predictions of polynomials of the parameters."""
+
+    def put(variable: Any, value: Any) -> None:
+        variable[...] = jnp.asarray(value, jnp.float32)
+
+    low, high = theta.min(axis=0), theta.max(axis=0)
+    require(high > low, "theta has a parameter that never varies")
+    put(head.middle, (high + low) / 2)
+    put(head.reach, (high - low) / 2)
+    stretched, scaling = np.asarray(head.stretch(theta), float), Standardiser.fit(features)
+    put(head.centre, scaling.centre)
+    put(head.scale, scaling.scale)
+    scaled = (features.astype(float) - scaling.centre) / scaling.scale
+    variances, axes = np.linalg.eigh(scaled.T @ scaled / len(scaled))
+    # Small differences between the features matter most, and gradient descent is slow to find
+    # them. With few rows for each feature, the smallest variances are underestimated.
+    whitening = axes / np.sqrt(abs(variances) + _FLOOR + (len(axes) / len(scaled)) ** 2 / 100)
+    put(head.whitening, whitening)
+
+    width = head.projection.start.shape[1]
+    fitted = linear_summaries(scaled, polynomials(stretched), groups, np.arange(len(theta)))[0]
+    projection = np.array(jax.random.normal(key, (len(axes), width)), float) * 1e-3
+    projection[:, : fitted.shape[1]] = np.linalg.solve(whitening, fitted[:-1, :width])
+    put(head.projection.start, projection)
+    design = with_ones(tame(scaled @ whitening @ projection))
+    design[:, min(fitted.shape[1] // 3, width) : -1] = 0
+    regression, left_out = ridge(design, stretched, np.ones(len(theta)), groups, [0])
+    put(head.regression, regression)
+    covariance = np.atleast_2d(np.cov((stretched - left_out).T))
+    put(head.root, np.linalg.cholesky(covariance + 1e-8 * np.eye(len(covariance))))
+
+
+def _head_loss(head: InformationHead, batch: tuple, *_: Any) -> Array:
+    return head.loss(*batch)
+
+
+def _loss(model: HybridCompressor, batch: tuple, key: Array, rows: _Rows) -> Array:
+    return model.head.loss(_features(model, rows, key, batch[0]), batch[1])
