@@ -15,7 +15,14 @@ from jaxlens.analyses.csst.sets import draw_parameters, simulate
 from jaxlens.analyses.s8 import InS8
 
 TINY = dataclasses.replace(
-    SIZES["quick"], crop_pixels=16, field_pixels=32, training=128, validation=16, flow=384, test=128
+    SIZES["quick"],
+    crop_pixels=16,
+    field_pixels=32,
+    training=128,
+    validation=16,
+    hybrid=256,
+    flow=384,
+    test=128,
 )
 FIGURES = ["corner.png", "loss.png", "maps.png", "pit.png", "predictions.png"]
 MODELS = ["posterior_transformer.npz", "posterior_xi.npz", "transformer.npz"]
@@ -29,7 +36,7 @@ def run(out, *options):
 def test_the_full_size_has_the_papers_shapes():
     sample = jax.eval_shape(Mocks.draw, Mocks(SIZES["full"]), jax.random.key(0), np.array(FIDUCIAL))
     assert sample.maps.shape == (2, 16, 4, 64, 64)
-    assert sample.xi.shape == (360,)
+    assert sample.fixed["xi"].shape == (360,)
 
 
 def test_all_six_parameters_fill_the_prior():
@@ -67,7 +74,7 @@ def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     posterior = jl.NeuralPosterior.load(tmp_path / "posterior_transformer.npz")
     parameters, mocks = draw_parameters(jax.random.key(1), 40), Mocks(TINY)
     maps, fewer = (
-        simulate(jax.random.key(2), mocks, rows, lambda sample: sample.maps, 16, None)
+        simulate(jax.random.key(2), mocks, rows, lambda sample: sample.maps)
         for rows in (parameters, parameters[:19])
     )
     np.testing.assert_array_equal(maps[:19], fewer)
@@ -90,7 +97,9 @@ def test_mocks_have_the_correlations_of_the_nbody_sky(data_dir):
     assert (mocks.band_limit, round(float(mocks.z_edges[-1]), 2)) == (192, 1.31)
 
     def correlate(gamma):
-        return jl.shear_correlation(gamma.mean(-3, keepdims=True), mocks.plan).pool()
+        return jl.shear_correlation(
+            gamma.mean(-3, keepdims=True), mocks.summaries.correlations
+        ).pool()
 
     truth = np.array([0.3, 0.8, -1, 0.7, 0.047, 0.965])
     keys = jax.random.split(jax.random.key(0), 200)

@@ -1,5 +1,6 @@
-"""From mocks to calibrated posteriors, for xi+- and for the Transformer's features."""
+"""From mocks to calibrated posteriors, for two-point statistics, moments and two networks."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,31 @@ from jaxtyping import Array
 from jaxlens import plot
 from jaxlens.analyses import report
 from jaxlens.analyses.csst import figures
-from jaxlens.analyses.csst.mocks import FIDUCIAL, PRIOR, Mocks, Observation
-from jaxlens.analyses.csst.sets import draw_parameters, simulate, train_transformer
+from jaxlens.analyses.csst.mocks import FIDUCIAL, Mocks, Observation
+from jaxlens.analyses.csst.sets import (
+    draw_parameters,
+    halved,
+    prior,
+    simulate,
+    train_hybrid,
+    train_transformer,
+)
 from jaxlens.analyses.csst.sizes import SIZES, Size
 from jaxlens.analyses.runs import empty_folder, save_results
 from jaxlens.analyses.s8 import InS8, to_s8
-from jaxlens.inference import calibrate, fit_npe
 from jaxlens.io import Shells
-from jaxlens.validation import compare_calibrations
+from jaxlens.networks import HybridFit
+from jaxlens.validation import LearntSummary, assess_typicality, compare_summaries
 
-#: The other four parameters vary in the mocks, and so are marginalised over.
 NAMES = ["Omega_m", "S8"]
 #: The sky group of N-body shells that stands for the observation; it is on the equator.
 OBSERVED_GROUP = 13
 
 _SAMPLES = 40_000
+#: Mock skies, each of as many groups as an N-body one, among which that is ranked.
+_SKIES = 200
+#: An observation whose p-value is at most this is flagged as out of distribution.
+_ATYPICAL = 0.01
 
 
 def run_csst(
@@ -49,59 +60,59 @@ def run_csst(
     Returns:
         The contents of `results.json`.
     """
-    import numpyro.distributions as dist
-
     out = empty_folder(out)
-    keys = jax.random.split(key, 8)
+    keys = jax.random.split(key, 10)
     mocks = Mocks(size, shells)
     gamma, truth = _sky(keys[0], mocks, shells)
     group = 0 if shells is None else OBSERVED_GROUP
     noise_keys = jax.random.split(keys[1], len(gamma))
     figures.save_maps(out, noise_keys[group], mocks, gamma[group])
 
-    network, history, reused, reused_xi = train_transformer(keys[2], mocks, size, progress)
-    network.save(out / "transformer.npz")
+    def label(purpose: str) -> str | None:
+        return f"simulating for {purpose}" if progress else None
 
-    def summarise(observation: Observation) -> dict[str, Any]:
-        head = network(observation.maps)
-        return {"xi": observation.xi, "transformer": head.features, "head": head}
+    transformer, history, reused, reused_x = _transformer(keys[2], mocks, size, label)
+    transformer.save(out / "transformer.npz")
+    hybrid, histories = _hybrid(keys[3], mocks, size, label)
+    hybrid.save(out / "hybrid.npz")
 
-    # The flow must not see the features of mocks that the network has been fitted to.
-    parameters = draw_parameters(keys[3], size.flow + size.test)
-    label = "simulating for the posteriors" if progress else None
-    x = simulate(keys[4], mocks, parameters, summarise, size.batch, label)
-    flow, test = (
-        jax.tree.map(lambda a, r=r: a[r], x) for r in (np.s_[: size.flow], np.s_[size.flow :])
+    def summarise(observation: Observation) -> tuple[dict[str, Any], Any]:
+        head = transformer(observation.maps)
+        learnt = hybrid(observation.modes, observation.fixed["cl"])
+        return observation.fixed | {"transformer": head.features, "hybrid": learnt}, head
+
+    parameters = draw_parameters(keys[4], size.flow + size.test)
+    x, head = simulate(keys[5], mocks, parameters, summarise, label("the posteriors"))
+    # The fixed summaries may also learn from the mocks that trained the Transformer.
+    theta = np.concatenate([reused, parameters])[:, :2]
+    rows = {name: np.concatenate([x_reused, x[name]]) for name, x_reused in reused_x.items()}
+    rows |= {n: LearntSummary(x[n], np.arange(len(reused))) for n in ("transformer", "hybrid")}
+    test = np.arange(len(theta))[-size.test :]
+    comparison = compare_summaries(
+        keys[6], theta, rows, prior(), held_out=test, seeds=1, view=InS8, progress=progress
     )
-    theta, test_theta = parameters[: size.flow, :2], to_s8(parameters[size.flow :, :2])
-    training = {
-        "xi": (np.concatenate([theta, reused[:, :2]]), np.concatenate([flow["xi"], reused_xi])),
-        "transformer": (theta, flow["transformer"]),
-    }
-    observed = summarise(_observe(noise_keys, mocks, gamma))
 
-    prior = dist.Uniform(*np.array([PRIOR["Omega_m"], PRIOR["sigma8"]]).T)
-    histories, held_out, samples, summaries = {"Transformer": history}, {}, {}, {}
-    for name, rows in training.items():
-        fitted = fit_npe(keys[5], *rows, prior, progress=progress and f"posterior of {name}")
+    observed = summarise(_observe(noise_keys, mocks, gamma))[0]
+    alike, skies = {name: values[-size.test :] for name, values in x.items()}, None
+    if shells is not None:
+        skies = np.repeat(np.arange(_SKIES), len(gamma))
+        alike = simulate(keys[7], mocks, parameters[skies], summarise, label("typicality"))[0]
+    histories = {"Transformer": history} | {f"hybrid, {n}": h for n, h in histories.items()}
+    samples, summaries = {}, {}
+    for name, (fitted,) in comparison.posteriors.items():
         fitted.save(out / f"posterior_{name}.npz")
-        histories[f"NPE, {name}"], posterior = fitted.history, InS8(fitted)
-        held_out[name] = calibrate(keys[6], posterior, test_theta, test[name])
-        drawn, density = posterior.sample_with_log_prob(keys[7], observed[name], _SAMPLES)
-        at_truth = posterior.log_prob(truth, observed[name])
-        credibility = np.mean(np.asarray(density) > np.asarray(at_truth)[:, None], axis=1)
-        groups = list(map(report.describe_posterior, np.asarray(drawn), credibility))
-        samples[name] = np.asarray(drawn)[group]
-        summaries[name] = dict(groups[group])
-        if shells is not None:
-            summaries[name]["groups"] = groups
+        groups, drawn = _describe_groups(keys[8], InS8(fitted), observed[name], truth)
+        typical = assess_typicality(keys[9], observed[name], alike[name], groups=skies).p_value
+        summaries[name] = groups[group] | {"p_value": typical, "typical": typical > _ATYPICAL}
+        summaries[name] |= {} if shells is None else {"groups": groups}
+        samples[name] = drawn[group]
 
     results = {
         "parameters": NAMES,
         "truth": truth.tolist(),
-        **report.describe_summaries(summaries, compare_calibrations(held_out)),
+        **report.describe_summaries(summaries, comparison),
         "prior": report.describe_posterior(to_s8(parameters[:, :2]))
-        | {"log_prior": held_out["xi"].log_prior},
+        | {"log_prior": comparison["xi"].log_prior},
         "held_out": size.test,
     }
     if shells is not None:
@@ -109,8 +120,39 @@ def run_csst(
         results |= {"observed_group": group, "band_limit": mocks.band_limit, "z_max": depth}
     plot.losses(histories).savefig(out / "loss.png")
     plot.corner(samples, NAMES, truth).savefig(out / "corner.png")
-    figures.save_validation(out, NAMES, test_theta, test["head"], held_out)
+    held_out = {name: runs[0] for name, runs in comparison.calibrations.items()}
+    head = jax.tree.map(lambda values: values[-size.test :], head)
+    figures.save_validation(out, NAMES, to_s8(theta[test]), head, held_out)
     return save_results(out, results, key, size)
+
+
+def _transformer(key: Array, mocks: Mocks, size: Size, label: Callable) -> tuple[Any, ...]:
+    """The network and its history, and the parameters and fixed summaries of its kept mocks."""
+    keys, name = jax.random.split(key, 3), label("the Transformer")
+    parameters = draw_parameters(keys[0], size.training + size.validation)
+    kept = parameters if size.keep_maps else parameters[:256]
+    maps, fixed = simulate(keys[1], mocks, kept, halved, name)
+    progress = bool(name) and "training the Transformer"
+    return (
+        *train_transformer(keys[2], mocks, size, parameters, maps, progress=progress),
+        kept,
+        fixed,
+    )
+
+
+def _hybrid(key: Array, mocks: Mocks, size: Size, label: Callable) -> HybridFit:
+    keys, name = jax.random.split(key, 3), label("the hybrid compressor")
+    parameters = draw_parameters(keys[0], size.hybrid)
+    signal = simulate(keys[1], mocks, parameters, label=name, draw=Mocks.draw_signal)
+    progress = bool(name) and "training the hybrid compressor"
+    return train_hybrid(keys[2], mocks, size, parameters, signal, progress=progress)
+
+
+def _describe_groups(key: Array, posterior: InS8, x: Array, truth: Array) -> tuple[list, Any]:
+    """The posterior of each sky group, and its samples."""
+    drawn, density = map(np.asarray, posterior.sample_with_log_prob(key, x, _SAMPLES))
+    credibility = np.mean(density > np.asarray(posterior.log_prob(truth, x))[:, None], axis=1)
+    return list(map(report.describe_posterior, drawn, credibility)), drawn
 
 
 def _sky(key: Array, mocks: Mocks, shells: Shells | None) -> tuple[Array, Array]:

@@ -6,10 +6,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from jaxlens.analyses.csst.sizes import Size
+from jaxlens.analyses.csst.summaries import Summaries
 from jaxlens.analyses.runs import shell_edges
 from jaxlens.cosmology import Cosmology
 from jaxlens.geometry import (
@@ -25,13 +25,7 @@ from jaxlens.geometry import (
 from jaxlens.io import Shells
 from jaxlens.lensing import born_convergence, shear_from_convergence
 from jaxlens.simulate import draw_lognormal, lognormal_model
-from jaxlens.summaries import (
-    CorrelationPlan,
-    denoise_shear,
-    reduce_redshift,
-    shear_correlation,
-    shear_to_channels,
-)
+from jaxlens.summaries import RedshiftModes, denoise_shear, shear_from_channels, shear_to_channels
 from jaxlens.survey import Survey, add_shape_noise, csst_survey, random_crop, random_mask
 
 #: The paper's uniform priors, in the order of `Cosmology`'s arguments.
@@ -52,10 +46,17 @@ _DEEPEST_SOURCE = 3.6
 
 
 class Observation(eqx.Module):
-    """The network's input `(2, slice, block, ny, nx)`, and the 360 numbers of xi+-."""
+    """What is made of one sample.
+
+    Attributes:
+        maps: The Transformer's input, `(2, slice, block, ny, nx)`.
+        modes: The hybrid compressor's input, complex `(block, mode, ny, nx)`.
+        fixed: The summaries "xi", "cl" and "cl_moments".
+    """
 
     maps: Any
-    xi: Any
+    modes: Any
+    fixed: dict[str, Any]
 
 
 class Mocks(eqx.Module):
@@ -73,7 +74,8 @@ class Mocks(eqx.Module):
     survey: Survey
     z_edges: Array
     window: Array | None
-    plan: CorrelationPlan
+    modes: RedshiftModes
+    summaries: Summaries
     band_limit: int | None = eqx.field(static=True)
 
     def __init__(self, size: Size, like: Shells | None = None) -> None:
@@ -93,7 +95,8 @@ class Mocks(eqx.Module):
         if like is not None and self.band_limit is not None:
             ell = self.field.spectrum_ell
             self.window = healpix_window(like.nside, ell) * (ell <= self.band_limit + 0.5)
-        self.plan = CorrelationPlan(self.crop, np.geomspace(self.crop.pixel_arcmin, 120, 6))
+        self.modes = RedshiftModes(Cosmology(*FIDUCIAL), self.survey)
+        self.summaries = Summaries(self.crop)
 
     def shear(self, key: Array, parameters: Any) -> Array:
         """Noise-free `(block, slice, ny, nx)` for the six parameters of `PRIOR`."""
@@ -136,14 +139,38 @@ class Mocks(eqx.Module):
         return add_shape_noise(noise_key, gamma, self.survey, self.crop), mask
 
     def observe(self, key: Array, gamma: Array) -> Observation:
-        """Add noise and masks to a sample, and denoise and correlate it."""
+        """Add noise and masks to a sample, and denoise and summarise it."""
         noisy, mask = self.noisy(key, gamma)
-        denoised = denoise_shear(noisy, self.crop, mask)
-        eight = reduce_redshift(denoised, self.crop, denoised.shape[1] // 8)
-        xi = shear_correlation(eight, self.plan, mask[:, None]).pool().vector
-        return Observation(shear_to_channels(denoised), xi)
+        denoised, modes = denoise_shear(noisy, self.crop, mask), self.masked_modes(noisy, mask)
+        cl = self.summaries.cl(modes, mask)
+        fixed = {
+            "xi": self.summaries.xi(denoised, mask),
+            "cl": cl,
+            "cl_moments": jnp.append(cl, self.summaries.moments(modes, mask)),
+        }
+        return Observation(shear_to_channels(denoised), modes, fixed)
+
+    def masked_modes(self, noisy: Array, mask: Array) -> Array:
+        """The redshift modes of a sample's slices, with zero where they are masked."""
+        return jnp.where(mask[:, None], self.modes.project(noisy, self.crop), 0)
+
+    def signal(self, gamma: Array) -> Array:
+        """The little of a noise-free sample that `observe_signal` needs, in half precision."""
+        return shear_to_channels(self.modes.project(gamma, self.crop)).astype(jnp.float16)
+
+    def observe_signal(self, key: Array, signal: Array) -> tuple[Array, Array]:
+        """The `modes` and "cl" of `observe`, at a fraction of the cost."""
+        noise_key, mask_key = jax.random.split(key)
+        mask = random_mask(mask_key, self.crop, (_BLOCKS,))
+        noisy = self.modes.add_noise(noise_key, shear_from_channels(signal), self.crop)
+        modes = jnp.where(mask[:, None], noisy, 0)
+        return modes, self.summaries.cl(modes, mask)
 
     def draw(self, key: Array, parameters: Any) -> Observation:
         """Simulate and observe one sample."""
         sky_key, survey_key = jax.random.split(key)
         return self.observe(survey_key, self.shear(sky_key, parameters))
+
+    def draw_signal(self, key: Array, parameters: Any) -> Array:
+        """Simulate the `signal` of one sample."""
+        return self.signal(self.shear(key, parameters))

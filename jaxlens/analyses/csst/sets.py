@@ -1,4 +1,4 @@
-"""Sets of mocks over the prior, and the Transformer's training on them."""
+"""Sets of mocks over the prior, and the training of the networks on them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,16 @@ from jaxlens.analyses.csst.sizes import Size
 from jaxlens.analyses.runs import stack_batches
 from jaxlens.analyses.s8 import to_s8
 from jaxlens.geometry import random_symmetry
-from jaxlens.networks import History, ShearTransformer, initialise, train, transformer_loss
+from jaxlens.networks import (
+    History,
+    HybridFit,
+    ShearTransformer,
+    fit_hybrid_compressor,
+    initialise,
+    train,
+    transformer_loss,
+)
+from jaxlens.networks.hybrid import each_sample
 from jaxlens.summaries import shear_from_channels, shear_to_channels
 
 
@@ -26,14 +35,17 @@ def draw_parameters(key: Array, count: int) -> np.ndarray:
     return low + (high - low) * unit
 
 
-@jax.jit
-def _draw(key: Array, mocks: Mocks, rows: Array, parameters: Array) -> Observation:
-    # A CPU is fastest while the maps stay in its cache.
-    at_once = 4 if jax.default_backend() == "cpu" else len(rows)
-    return jax.lax.map(
-        lambda x: mocks.draw(jax.random.fold_in(key, x[0]), x[1]),
-        (rows, parameters),
-        batch_size=at_once,
+def prior() -> Any:
+    """That of Omega_m and sigma8. The other four vary in the mocks, and so are marginalised."""
+    import numpyro.distributions as dist
+
+    return dist.Uniform(*np.array([PRIOR["Omega_m"], PRIOR["sigma8"]]).T)
+
+
+@partial(jax.jit, static_argnums=0)
+def _draw(draw: Callable, key: Array, mocks: Mocks, rows: Array, parameters: Array) -> Any:
+    return each_sample(
+        lambda row, p: draw(mocks, jax.random.fold_in(key, row), p), rows, parameters
     )
 
 
@@ -41,56 +53,70 @@ def simulate(
     key: Array,
     mocks: Mocks,
     parameters: np.ndarray,
-    keep: Callable[[Observation], Any],
-    batch: int,
-    label: str | None,
+    keep: Callable[[Any], Any] = lambda made: made,
+    label: str | None = None,
+    *,
+    draw: Callable[[Mocks, Array, Any], Any] = Mocks.draw,
+    batch: int = 16,
 ) -> Any:
-    """Observe one sky for each row of parameters, and stack what `keep` makes of them.
+    """Draw one sample for each row of parameters, and stack what `keep` makes of each batch.
 
     A row's mock does not depend on the batch size. `label` names the progress bar.
     """
-    return stack_batches(
-        lambda rows: keep(_draw(key, mocks, rows, parameters[rows])), len(parameters), batch, label
-    )
+
+    def make(rows: np.ndarray) -> Any:
+        return keep(_draw(draw, key, mocks, rows, parameters[rows]))
+
+    return stack_batches(make, len(parameters), batch, label, threads=2)
 
 
 def _loss(network: ShearTransformer, batch: dict, key: Array, mocks: Mocks) -> Array:
     parameters = batch["parameters"]
-    if "maps" in batch:
-        gamma = shear_from_channels(batch["maps"].astype(jnp.float32))
+    if "maps" not in batch:
+        maps = _draw(Mocks.draw, key, mocks, jnp.arange(len(parameters)), parameters).maps
+    elif network.stem.spin:
+        gamma = shear_from_channels(batch["maps"])
         keys = jax.random.split(key, gamma.shape[:2])
         maps = shear_to_channels(jax.vmap(jax.vmap(partial(random_symmetry, spin=2)))(keys, gamma))
     else:
-        maps = _draw(key, mocks, jnp.arange(len(parameters)), parameters).maps
+        kappa = batch["maps"]
+        keys = jax.random.split(key, (len(kappa), kappa.shape[3]))
+        maps = jax.vmap(jax.vmap(random_symmetry, (0, 2), 2))(keys, kappa)
     return transformer_loss(network, maps, to_s8(parameters[:, :2]))
 
 
 @jax.jit
-def _halved(observation: Observation) -> Observation:
-    """Half precision halves the memory, and errs by a thousandth of the noise."""
-    return Observation(observation.maps.astype(jnp.float16), observation.xi)
+def halved(observation: Observation) -> tuple[Array, dict[str, Array]]:
+    """The maps in half precision, which errs by a thousandth of the noise, and the summaries."""
+    return observation.maps.astype(jnp.float16), observation.fixed
 
 
 def train_transformer(
-    key: Array, mocks: Mocks, size: Size, progress: bool
-) -> tuple[ShearTransformer, History, np.ndarray, np.ndarray]:
+    key: Array,
+    mocks: Mocks,
+    size: Size,
+    parameters: np.ndarray,
+    maps: Any,
+    spin: int = 2,
+    **options: Any,
+) -> tuple[ShearTransformer, History]:
     """Train on (Omega_m, S8), with flips and turns of kept mocks or with ever new ones.
 
-    Returns:
-        The network and its history, and the parameters and xi+- of the mocks that
-        were kept, which the two-point posterior may reuse.
+    Args:
+        key: Decides the initial weights and the training.
+        mocks: Makes the new mocks.
+        size: Whether the mocks are kept, and the sizes of the training.
+        parameters: Those of the training rows, followed by those of the validation rows.
+        maps: The input for each row, or if they are not kept, for the first few hundred.
+        spin: 2 for shear, and 0 for convergence.
+        **options: Options of `train`.
     """
-    keys = jax.random.split(key, 4)
-    parameters = draw_parameters(keys[0], size.training + size.validation)
-    count = len(parameters) if size.keep_maps else min(256, len(parameters))
-    label = "simulating for the Transformer" if progress else None
-    kept = simulate(keys[1], mocks, parameters[:count], _halved, size.batch, label)
-
-    network = initialise(keys[2], ShearTransformer, slices=kept.maps.shape[2])
-    network.adapt(kept.maps[:256], to_s8(parameters[:, :2]))
-    data = {"parameters": parameters} | ({"maps": kept.maps} if size.keep_maps else {})
+    keys = jax.random.split(key)
+    network = initialise(keys[0], ShearTransformer, slices=maps.shape[2], spin=spin)
+    network.adapt(maps[:256], to_s8(parameters[:, :2]))
+    data = {"parameters": parameters} | ({"maps": maps} if size.keep_maps else {})
     history = train(
-        keys[3],
+        keys[1],
         network,
         _loss,
         jax.tree.map(lambda x: x[: size.training], data),
@@ -103,6 +129,21 @@ def train_transformer(
         warmup_epochs=0.3,
         plateau_patience=1,
         average_epochs=1,
-        progress=progress and "training the Transformer",
+        **options,
     )
-    return network, history, parameters[:count], kept.xi
+    return network, history
+
+
+def train_hybrid(
+    key: Array, mocks: Mocks, size: Size, parameters: np.ndarray, signal: Any, **options: Any
+) -> HybridFit:
+    """Train on the `Mocks.signal` of each row, with new noise and masks in every step."""
+    return fit_hybrid_compressor(
+        key,
+        parameters[:, :2],
+        signal,
+        observe=jax.tree_util.Partial(Mocks.observe_signal, mocks),
+        batch_size=size.batch,
+        max_epochs=size.hybrid_epochs,
+        **options,
+    )

@@ -15,11 +15,13 @@ class Size:
         subsets: Redshift slices in each of the four photo-z bins.
         training: Cosmologies that train the Transformer.
         validation: Those that set its learning rate and choose its weights.
+        hybrid: Further ones that train the hybrid compressor.
         flow: Further ones that train the posteriors.
         test: Further ones that nothing is trained on.
         epochs: The most passes of the Transformer over its cosmologies.
-        batch: Mocks in each of its steps.
-        keep_maps: Whether its mocks are made once and kept, or anew in every step.
+        hybrid_epochs: Those of the hybrid compressor, each with new noise and masks.
+        batch: Mocks in each step.
+        keep_maps: Whether the Transformer's mocks are made once and kept, or anew in every step.
     """
 
     crop_pixels: int
@@ -28,9 +30,11 @@ class Size:
     subsets: int
     training: int
     validation: int
+    hybrid: int
     flow: int
     test: int
     epochs: int
+    hybrid_epochs: int
     batch: int
     keep_maps: bool
 
@@ -44,9 +48,11 @@ SIZES = {
         subsets=4,
         training=4800,
         validation=320,
+        hybrid=10240,
         flow=6144,
         test=2048,
         epochs=4,
+        hybrid_epochs=2,
         batch=16,
         keep_maps=True,
     ),
@@ -57,9 +63,11 @@ SIZES = {
         subsets=8,
         training=16384,
         validation=2048,
+        hybrid=65536,
         flow=32768,
         test=4096,
         epochs=30,
+        hybrid_epochs=12,
         batch=64,
         keep_maps=False,
     ),
