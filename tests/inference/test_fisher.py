@@ -70,7 +70,6 @@ def test_field_matches_the_dense_covariance_of_its_pixels(x64, rtol):
     np.testing.assert_allclose(matrix, reference.gaussian_fisher(dense(THETA), slopes), rtol)
 
 
-@pytest.mark.slow
 def test_field_under_transformations():
     def fom(theta, f_sky):
         return field(theta=theta, f_sky=f_sky).with_prior([np.inf, 1]).fom([0])
