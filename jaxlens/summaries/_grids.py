@@ -142,6 +142,6 @@ def summarise(
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[2:]), results)
 
 
-def flatten(batch: tuple[int, ...], *parts: Array) -> Array:
+def flatten(batch: tuple[int, ...], *parts: Any) -> Array:
     """Join arrays that lead with `batch` into one vector for each sample."""
     return jnp.concatenate([jax.lax.collapse(x, len(batch)) for x in parts], axis=-1)
