@@ -117,7 +117,7 @@ def on_disk(folder: Path) -> Callable[[tuple[int, ...], Any], np.ndarray]:
 def train_compressors(
     key: Array, mocks: Mocks, summaries: Any, size: Size, scratch: Path, progress: bool
 ) -> dict[str, Compressor]:
-    """Fit a compressor to each summary, on skies that serve nothing else and are kept in `scratch`."""
+    """Fit a compressor to each summary, on skies that serve nothing else, kept in `scratch`."""
     keys = jax.random.split(key, 3)
     design = Design.draw(keys[0], size.compressor_skies, size.compressor_draws)
     label = "simulating for the compressors" if progress else None

@@ -82,8 +82,8 @@ def _measure(plans: Summaries, gamma: Array) -> dict[str, Array]:
     faces = to_faces(jnp.concatenate([kappa.real, kappa.imag], axis=1), plans.faces)
     seen = to_faces(plans.peaks.footprint[None, None], plans.faces).swapaxes(1, 2)
     faces = 100 * seen * faces.swapaxes(1, 2)
-    # Smoothing each face as a flat image costs a tenth of doing so on the sphere. It distorts
-    # the kernel, but alike for the mocks and the observation.
+    # Smoothing each face as a flat image is far cheaper than doing so on the sphere. It
+    # distorts the kernel, but alike for the mocks and the observation.
     moments = map_moments(faces[:, :, : gamma.shape[1]], plans.moments, seen).vector
     return {
         "cl": jnp.stack([cl.ee, cl.bb], axis=-1).reshape(len(gamma), -1),
