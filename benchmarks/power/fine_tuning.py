@@ -119,9 +119,10 @@ def compare(mocks, skies, runs):
 def flag(skies, runs):
     """Half the skies are the reference; the others give the false alarms."""
     print("\nThe share of skies of 27 rows with p <= 0.05, against 200 lognormal skies:")
+    unseen = runs[1][RUNS // 2 :, :27]
     for size in (27, 1):
         _, x, groups = rows_of(skies[0][:200], skies[1][:200, :size])
-        for name, tested in [("lognormal", skies[1][200:]), ("particle-mesh", runs[1][:, :27])]:
+        for name, tested in [("lognormal", skies[1][200:]), ("particle-mesh", unseen)]:
             found = [
                 jl.assess_typicality(jax.random.key(seed), sky, x, groups=groups)
                 for seed, sky in enumerate(tested)

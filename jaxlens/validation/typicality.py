@@ -56,11 +56,11 @@ def assess_typicality(
 ) -> Typicality:
     """Test observations that share their parameters, such as patches of one sky, against mocks.
 
-    Each row is tested as by `observation_p_value`. For the rows together, their mean is ranked
-    in the same way among the means of as many rows of each simulation. That finds an offset
-    far smaller than the scatter of one row. So give each simulation as many rows as `observed`
-    has, made at one cosmology and as dependent as those are. Use 200 simulations or more: no
-    p-value is below 1 / (1 + half their number).
+    Each row is tested as by `observation_p_value`. For the rows together, the chi-squared of
+    their mean about the nearest simulations is ranked among those of other simulations' means.
+    That finds an offset far smaller than the scatter of one row. So give each simulation as many
+    rows as `observed` has, made at one cosmology and as dependent as those are. Use 200
+    simulations or more: with a few dozen, the test is as valid but finds little.
 
     If some simulation has fewer rows, `observed` is tested in sets of that many, and the result
     is e times the geometric mean of their p-values ("Combining p-values via averaging",
@@ -84,6 +84,8 @@ def assess_typicality(
         >>> found.p_value < 0.02, bool(np.median(found.row_p_values) > 0.1)
         (True, True)
     """
+    from scipy.spatial import KDTree
+
     x, observed = finite_table("x", x), np.atleast_2d(as_real("observed", observed))
     require(
         observed.shape[1:] == x.shape[1:] and len(observed) > 0,
@@ -92,41 +94,53 @@ def assess_typicality(
     labels = enough_groups(groups, x)
     counts = np.bincount(labels)
     ranking = host_rng(key).permutation(len(counts)) % 2 == 0
-    rows = np.vstack([x, observed.astype(x.dtype)]).astype(float)
     known = x[~ranking[labels]].astype(float)
-    rows = (rows - known.mean(axis=0)) / np.maximum(known.std(axis=0), 1e-100)
+    rows = np.vstack([x, observed.astype(x.dtype)]) - known.mean(axis=0)
+    rows /= np.maximum(known.std(axis=0), 1e-100)
+    known = rows[: len(x)][~ranking[labels]]
+    variances, axes = np.linalg.eigh(known.T @ known / len(known))
     # With few rows for each feature, the smallest variances are underestimated.
-    rows = _whiten(rows, np.flatnonzero(~ranking[labels]), (x.shape[1] / len(known)) ** 2)
-    p_values = row_p_values = _rank(rows, labels, ranking)
+    whitening = axes / np.sqrt(abs(variances) + (x.shape[1] / len(known)) ** 2)
+
+    tested = rows[np.append(ranking[labels], np.ones(len(observed), bool))]
+    distances = KDTree(known @ whitening).query(tested @ whitening, _NEIGHBOURS)[0].mean(axis=1)
+    shares = 1 / counts[labels[ranking[labels]]]
+    p_values = row_p_values = _rank(distances, shares, ranking.sum())
 
     size = min(len(observed), int(counts.min()))
     if size > 1:
-        mock_sets = np.add.outer(counts.cumsum() - counts, np.arange(size))
-        own_sets = np.resize(np.arange(len(x), len(rows)), (math.ceil(len(observed) / size), size))
-        means = rows[np.vstack([labels.argsort(kind="stable")[mock_sets], own_sets])].mean(axis=1)
-        # The parameters move the means along a few axes. Noise alone moves them along the rest.
-        p_values = _rank(
-            _whiten(means, np.flatnonzero(~ranking), 1 / size), np.arange(len(counts)), ranking
-        )
+        sets = labels.argsort(kind="stable")[np.add.outer(counts.cumsum() - counts, range(size))]
+        own = np.resize(np.arange(len(x), len(rows)), (math.ceil(len(observed) / size), size))
+        means = rows[np.vstack([sets[ranking], own])].mean(axis=1)
+        distances = _set_distances(means, rows[sets[~ranking]], whitening)
+        p_values = _rank(distances, np.ones(ranking.sum()), ranking.sum())
     merged = min(len(p_values), math.e) * np.prod(p_values ** (1 / len(p_values)))
     return Typicality(min(float(merged), 1.0), row_p_values, size)
 
 
-def _whiten(rows: np.ndarray, known: np.ndarray, floor: float) -> np.ndarray:
-    """Divide by the root of the second moments of the `known` rows, plus `floor`."""
-    variances, axes = np.linalg.eigh(rows[known].T @ rows[known] / len(known))
-    return rows @ (axes / np.sqrt(abs(variances) + floor))
+def _rank(distances: np.ndarray, shares: np.ndarray, simulations: np.integer) -> np.ndarray:
+    """The p-values of the distances that follow those of the simulations' rows."""
+    usual, found = np.split(distances, [len(shares)])
+    return np.minimum((1 + (usual >= found[:, None]) @ shares) / (1 + simulations), 1)
 
 
-def _rank(rows: np.ndarray, labels: np.ndarray, ranking: np.ndarray) -> np.ndarray:
-    """The p-value of each row after the labelled ones, among the simulations in `ranking`."""
-    from scipy.spatial import KDTree
+def _set_distances(means: np.ndarray, sets: np.ndarray, whitening: np.ndarray) -> np.ndarray:
+    """The chi-squared of each mean about the nearest of the known `(set, row, feature)`.
 
-    mocks, observed = np.split(rows, [len(labels)])
-    tree = KDTree(mocks[~ranking[labels]])
-    usual, found = (
-        tree.query(tested, _NEIGHBOURS)[0].mean(axis=1)
-        for tested in (mocks[ranking[labels]], observed)
-    )
-    shares = 1 / np.bincount(labels)[labels[ranking[labels]]]
-    return np.minimum((1 + (usual >= found[:, None]) @ shares) / (1 + ranking.sum()), 1)
+    Those have similar parameters. Their means show how the parameters can move a mean there,
+    and their rows how noise can, which may differ a hundredfold across the prior.
+    """
+    centres, (count, size, features) = sets.mean(axis=1), sets.shape
+    scatter, white = (sets - centres[:, None]) @ whitening, centres @ whitening
+
+    def distance(mean: np.ndarray) -> float:
+        near = np.sum((centres - mean) ** 2, axis=1).argsort()[
+            : max(_NEIGHBOURS, math.isqrt(count))
+        ]
+        rows, freedom = np.concatenate(scatter[near]), len(near) * (size - 1)
+        noise = rows.T @ rows / freedom
+        noise += np.eye(features) * (np.trace(noise) / freedom + 1e-9)
+        offset = mean @ whitening - white[near].mean(axis=0)
+        return float(offset @ np.linalg.solve(np.cov(white[near].T) + noise / size, offset))
+
+    return np.array([distance(mean) for mean in means])

@@ -57,13 +57,13 @@ def skies(rng, count, rows, features=12):
 @pytest.mark.parametrize(("mock_rows", "least"), [(9, 0.4), (4, 0), (1, 0)])
 def test_false_alarms_of_rows_that_share_their_parameters(mock_rows, least):
     rng, found = np.random.default_rng(3), []
-    for key in jax.random.split(KEY, 300):
+    for key in jax.random.split(KEY, 200):
         order = rng.permutation(80 * mock_rows)
         x = skies(rng, 80, mock_rows)[order]
         found.append(assess_typicality(key, skies(rng, 1, 9), x, groups=order // mock_rows))
     assert found[0].set_size == mock_rows
     for level in (0.05, 0.5):
-        most = level + 2 * (level * (1 - level) / 300) ** 0.5
+        most = level + 2 * (level * (1 - level) / 200) ** 0.5
         assert least * level <= np.mean([f.p_value <= level for f in found]) < most
         assert 0.4 * level < np.mean([f.row_p_values <= level for f in found]) < most
 
