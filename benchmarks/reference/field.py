@@ -3,6 +3,12 @@
 import numpy as np
 
 
+def whole_plane(spectra, shape):
+    """Spread values at a patch's `spectrum_ell` over the grid of fft2."""
+    y, x = (np.minimum(np.arange(n), n - np.arange(n)) for n in shape)
+    return spectra.reshape(*spectra.shape[:-1], y.max() + 1, -1)[..., y[:, None], x]
+
+
 def shear_covariance(spectra, sigma, pixel_area_sr, mask):
     """Of the unmasked (component, slice, pixel), for C_ell (slice, slice, ny, nx) as in fft2."""
     ny, nx = mask.shape

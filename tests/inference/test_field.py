@@ -1,4 +1,6 @@
+import runpy
 import warnings
+from pathlib import Path
 
 import chex
 import equinox as eqx
@@ -63,8 +65,7 @@ def spectra(theta):
 
 
 def dense(power, sigma=SIGMA):
-    y, x = (np.minimum(np.arange(n), n - np.arange(n)) for n in PATCH.shape)
-    plane = np.asarray(power, float).reshape(2, 2, 4, 5)[:, :, y[:, None], x]
+    plane = reference.whole_plane(np.asarray(power, float), PATCH.shape)
     return reference.shear_covariance(plane, sigma, PATCH.pixel_area_sr, MASK)
 
 
@@ -240,6 +241,16 @@ def test_float64_derivatives_and_other_parameters():
         observation = observe(model, gamma)
         density = jax.jit(lambda *point: log_joint(model, observation, *point)[0])
         check_grads(density, (theta, white), 1, eps=1e-6)
+
+
+@pytest.mark.recipe
+@pytest.mark.filterwarnings("error::jaxlens.inference.ConvergenceWarning")
+def test_example():
+    s8, errors = runpy.run_path(str(Path(__file__).parents[2] / "examples/field_level.py"))[
+        "main"
+    ]()
+    assert abs(s8.mean() - 0.8) < 3 * s8.std() < 0.3
+    assert errors["posterior mean"] < 0.7 * errors["Kaiser-Squires"]
 
 
 def test_traced_parameters(gaussian):
