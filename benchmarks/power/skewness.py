@@ -11,21 +11,26 @@ import itertools
 import os
 from pathlib import Path
 
-import healpy as hp
 import jax
 import numpy as np
-from scipy.special import j1
 
 import jaxlens as jl
+from benchmarks.reference.skewness import (
+    LARGE_SCALES,
+    NAMES,
+    cumulants,
+    jackknife,
+    large_scales,
+    moments,
+    sphere_moments,
+    top_hat,
+)
 from jaxlens.analyses.csst.mocks import Mocks
 from jaxlens.analyses.csst.sizes import SIZES
 from jaxlens.analyses.runs import shell_edges
 
 KEY = jax.random.key(0)
 DEPTH = 3.6
-NAMES = ["1000 rms", "S3", "skewness", "kurtosis"]
-#: The radius of the top hat in arcmin, and the lowest multipole. The run is valid from 40.
-LARGE_SCALES = [(30, 2), (60, 2), (30, 40), (60, 40)]
 RADII = [0, 5, 10, 20]
 PATCHES = {
     "12' pixels, 8 shells": (jl.Patch((192, 192), 12.0), shell_edges(8, DEPTH), 100),
@@ -36,31 +41,6 @@ PATCHES = {
 LENSTOOLS = {"Omega_m": 0.26, "sigma8": 0.8, "h": 0.7, "Omega_b": 0.046, "n_s": 0.96}
 
 
-def top_hat(ell, radius_arcmin):
-    x = np.maximum(np.asarray(ell, float) * np.radians(radius_arcmin / 60), 1e-9)
-    return 2 * j1(x) / x
-
-
-def cumulants(kappa):
-    """The second to fourth cumulants about zero over the last axis, along a new one."""
-    kappa = np.asarray(kappa, float)
-    square = kappa * kappa
-    two, three, four = square.mean(-1), (square * kappa).mean(-1), (square * square).mean(-1)
-    return np.stack([two, three, four - 3 * two**2], -1)
-
-
-def moments(values):
-    """The statistics of `NAMES`, from `cumulants`."""
-    two, three, four = np.moveaxis(values, -1, 0)
-    return np.stack([1000 * two**0.5, three / two**2, three / two**1.5, four / two**2], -1)
-
-
-def jackknife(means):
-    """The `moments` of the mean cumulants of parts along the first axis, and their errors."""
-    others = moments((means.sum(0) - means) / (len(means) - 1))
-    return moments(means.mean(0)), others.std(0) * np.sqrt(len(means) - 1)
-
-
 def mock_convergence(cosmo, z_edges, geometry, sources, count, window=None):
     """`(draw, source, *pixels)`."""
     model = jl.lognormal_model(cosmo, z_edges, geometry, window=window)
@@ -68,22 +48,11 @@ def mock_convergence(cosmo, z_edges, geometry, sources, count, window=None):
     return np.stack([jl.born_convergence(cosmo, delta, z_edges, sources) for delta in shells])
 
 
-def large_scales(kappa, geometry, band_limit):
-    """`(source, scale, pixel)`, for maps `(source, *pixels)`."""
-    ell = np.asarray(geometry.ell)
-    filters = [top_hat(ell, r) * (ell >= low) * (ell <= band_limit) for r, low in LARGE_SCALES]
-    modes = np.asarray(jl.map_to_alm(kappa, geometry))[:, None] * np.float32(filters)
-    return np.asarray(jl.alm_to_map(modes, geometry)).reshape(*modes.shape[:2], -1)
-
-
 def compare_sphere(shells, sources, patches):
     """The moments `(source, scale, 4)` and their errors, of the run and of each kind of mock."""
     cosmo, sky = shells.cosmology, jl.Sphere(shells.nside, spins=(0,))
     recipe = Mocks(SIZES["quick"], shells)
-    kappa = jl.born_convergence(cosmo, shells.delta, shells.z_edges, sources)
-    maps = large_scales(kappa, sky, recipe.band_limit)
-    regions = np.split(maps[..., hp.nest2ring(sky.nside, np.arange(maps.shape[-1]))], 48, -1)
-    results = {"N-body": jackknife(cumulants(regions))}
+    results = {"N-body": sphere_moments(shells, sources, sky, recipe.band_limit)}
     kinds = {
         "sphere, 12 shells": (sky, shell_edges(12, float(shells.z_edges[-1])), 6),
         "CSST recipe, like the run": (recipe.field, recipe.z_edges, 100),

@@ -56,7 +56,9 @@ def about_mocks(mocks: Simulations, theta: np.ndarray, x: np.ndarray) -> Residua
 
     mean = regress(terms, scaled)
     size = abs(scaled - mean)
-    scale = np.exp(regress(terms[:, degrees <= 2], np.log(size + size[:rows].mean(0) / 4 + 1e-6)))
+    scale = size[:rows].mean(axis=0)
+    for _ in range(4):  # The last estimate keeps the logarithm of a small residual finite.
+        scale = np.exp(regress(terms[:, degrees <= 2], np.log(size + scale / 4 + 1e-6)))
     offsets = (scaled - mean) / scale
     variances, axes = np.linalg.eigh(offsets[:rows].T @ offsets[:rows] / rows)
     whitening = axes / np.sqrt(abs(variances) + 1e-6)

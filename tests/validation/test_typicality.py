@@ -54,7 +54,10 @@ def skies(rng, count, rows, features=12):
     return mean + 0.3 * theta[:, :1] * rng.normal(size=mean.shape)
 
 
-@pytest.mark.parametrize(("mock_rows", "least"), [(9, 0.4), (4, 0), (1, 0)])
+@pytest.mark.parametrize(
+    ("mock_rows", "least"),
+    [(9, 0.4), *(pytest.param(rows, 0, marks=pytest.mark.slow) for rows in (4, 1))],
+)
 def test_false_alarms_of_rows_that_share_their_parameters(mock_rows, least):
     rng, found = np.random.default_rng(3), []
     for key in jax.random.split(KEY, 200):
