@@ -69,7 +69,7 @@ def about_mocks(mocks: Simulations, theta: np.ndarray, x: np.ndarray) -> Residua
     whitening = whitening @ turn
     design = np.hstack([signal / math.sqrt(strengths.sum() + 1e-6), terms * _DECAY**degrees])
     return Residuals(
-        scaling.centre + scaling.scale * mean,
+        np.asarray(scaling.centre + scaling.scale * mean),
         scaling.scale * scale,
         offsets @ whitening,
         np.linalg.inv(whitening),

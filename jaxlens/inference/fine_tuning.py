@@ -57,8 +57,9 @@ def fine_tune_npe(
        beats it once widened. The result is widened as far as they ask, plus a standard error.
 
     The data may be any summary, such as fixed statistics or a frozen compressor's features.
-    Coverage holds on average over sets of runs: with eight, that of one set can be off by
-    several points. It rests on the gap being smooth, so spread the runs over the prior.
+    Coverage holds on average over sets of runs. With eight, the 68% region of one set has
+    covered as little as 50%, and with 32 as little as 61%. It rests on the gap being smooth,
+    so spread the runs over the prior.
 
     Args:
         key: Decides the folds, the corrected mocks and the training.
