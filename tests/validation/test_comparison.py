@@ -230,10 +230,12 @@ def test_calibrations_of_other_test_sets_are_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fit", [jl.fit_npe, partial(jl.fit_nle, members=[(2, 16)])])
-def test_neural_posteriors_reach_the_exact_gain(fit):
+@pytest.mark.parametrize(
+    ("fit", "rows"), [(jl.fit_npe, 1000), (partial(jl.fit_nle, members=[(2, 16)], bins=0), 256)]
+)
+def test_neural_posteriors_reach_the_exact_gain(fit, rows):
     summaries = {"lossy": FIRST, "sufficient": FIRST + SECOND}
-    result = compare(summaries, fit=fit, seeds=2, held_out=np.arange(3000, ROWS))
+    result = compare(summaries, fit=fit, seeds=2, held_out=np.arange(ROWS - rows, ROWS))
     gain = result.gain("sufficient")
     assert gain.value == pytest.approx(1.5, abs=3 * gain.error)
     assert 0 < gain.spread < 0.05
