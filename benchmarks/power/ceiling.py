@@ -29,7 +29,7 @@ PRIOR = list(PRIORS.values())
 MASK = np.asarray(jl.random_mask(jax.random.key(0), PATCH))
 SHELLS = {"gaussian": jl.gaussian_shells, "lognormal": jl.lognormal_shells}
 #: The seed and the size of each set of mocks.
-TEST, FLOW, NETWORK = (1, 2500), (2, 6000), (3, 12_000)
+TEST, FLOW, NETWORK = (1, 2500), (2, 24_000), (3, 20_000)
 NAMES = "spectra", "spectra + moments", "hybrid"
 
 
@@ -93,35 +93,44 @@ def observe(plans, key, signal):
 
 
 @jax.jit
-def measure(plans, clean, gamma):
-    def one(clean, gamma):
-        maps, cl = observed(plans[1], plans[0].project(gamma, PATCH))
-        return plans[0].project(clean, PATCH), maps, cl, plans[1].moments(maps, MASK[None])
-
-    return jax.vmap(one)(clean, gamma)
+def seen(plans, gamma):
+    return jax.vmap(lambda one: observed(plans[1], plans[0].project(one, PATCH)))(gamma)
 
 
-@functools.lru_cache(1)
-def summarised(kind):
-    """The plans, and the rows of the compressor, the flow and the test, in that order."""
-    plans = jl.RedshiftModes(jl.Cosmology(), SURVEY), Summaries(PATCH)
-    parts = [
-        mocks(kind, *each, functools.partial(measure, plans)) for each in (NETWORK, FLOW, TEST)
-    ]
-    return plans, *map(np.concatenate, zip(*parts, strict=True))
+@jax.jit
+def measure(plans, _, gamma):
+    maps, cl = seen(plans, gamma)
+    return cl, jax.vmap(lambda one: plans[1].moments(one, MASK[None]))(maps)
+
+
+def joined(kind, sets, then):
+    return tuple(map(np.concatenate, zip(*(mocks(kind, *s, then) for s in sets), strict=True)))
+
+
+@functools.cache
+def plans():
+    return jl.RedshiftModes(jl.Cosmology(), SURVEY), Summaries(PATCH)
+
+
+@functools.cache
+def fixed(kind):
+    """The fixed summaries train their flows on the network's mocks too."""
+    return joined(kind, (NETWORK, FLOW, TEST), functools.partial(measure, plans()))
+
+
+def hybrid(key, kind):
+    theta, signal = mocks(kind, *NETWORK, lambda clean, _: [plans()[0].project(clean, PATCH)])
+    fresh = jax.tree_util.Partial(observe, plans())
+    network = jl.fit_hybrid_compressor(key, theta, signal, observe=fresh).compressor
+    return joined(kind, (FLOW, TEST), lambda _, gamma: [network(*seen(plans(), gamma))])
 
 
 def npe(kind, name):
-    plans, theta, signal, maps, cl, moments = summarised(kind)
-    keys, early = jax.random.split(jax.random.key(4)), NETWORK[1]
-    x = cl if name == "spectra" else np.hstack([cl, moments])
-    if name == "hybrid":
-        compressor = jl.fit_hybrid_compressor(
-            keys[0], theta[:early], signal[:early], observe=jax.tree_util.Partial(observe, plans)
-        ).compressor
-        x = jl.LearntSummary(compressor(maps[early:], cl[early:]), np.arange(early))
+    keys = jax.random.split(jax.random.key(4))
+    theta, *parts = hybrid(keys[0], kind) if name == "hybrid" else fixed(kind)
+    x = {name: parts[0] if name == "spectra" else np.hstack(parts)}
     held_out = np.arange(len(theta))[-TEST[1] :]
-    comparison = jl.compare_summaries(keys[1], theta, {name: x}, PRIOR, held_out=held_out, seeds=1)
+    comparison = jl.compare_summaries(keys[1], theta, x, PRIOR, held_out=held_out, seeds=1)
     return comparison.calibrations[name][0]
 
 
@@ -192,7 +201,7 @@ def lognormal(out, fom):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("ceiling"))
-    parser.add_argument("--mocks", type=int, default=32, help="how many get NUTS")
+    parser.add_argument("--mocks", type=int, default=20, help="how many get NUTS")
     parser.add_argument("--only", choices=["gaussian", "nuts", "lognormal"])
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

@@ -50,9 +50,9 @@ class GaussianFieldPosterior(eqx.Module):
     cell_log_prior: np.ndarray = eqx.field(repr=False)
 
     def __init__(self, model: FieldModel, *, degree: Any = 10, cells: Any = 200) -> None:
-        Holes(model)
         count = len(model.names)
         require(count <= 2, f"model must have one or two free parameters, not {count}")
+        Holes(model)  # Refuses lognormal shells, and masks that hide too much.
         degree, cells = whole_number("degree", degree, 3), whole_number("cells", cells, 8)
         low, high = np.asarray(model.prior.low, float), np.asarray(model.prior.high, float)
         self.model, self.prior, self.basis = model, model.prior, ChebyshevBasis(low, high, degree)

@@ -40,7 +40,9 @@ class FieldModel(eqx.Module):
 
     Halofit and Limber's integral are too slow for every gradient of a sampler. So the spectra,
     shifts and lensing weights of the shells are tabulated over the prior, as a polynomial
-    whose degree rises until it is within 0.1% at cosmologies that it was not fitted to.
+    whose degree rises until it is within 0.1% at cosmologies that it was not fitted to. If it
+    cannot be, as may happen with all six parameters free, this raises.
+
     Build the model once, outside `jit`, and give it to `sample_field`, `field_numpyro_model`
     or `GaussianFieldPosterior`.
 

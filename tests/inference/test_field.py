@@ -78,7 +78,6 @@ def slopes(theta):
 def test_the_model_is_that_of_the_mocks(kind, request):
     model, draw = request.getfixturevalue(kind), getattr(jl, f"{kind}_shells")
     white = jax.random.normal(KEY, model.latent_shape)
-    # In the last corner, the shift of the nearest shell is capped.
     for theta in ([0.15, 0.5], THETA, [0.45, 1.3], [0.15, 1.3]):
         cosmo = jl.Cosmology(*theta)
         kappa = jl.born_convergence(cosmo, draw(KEY, cosmo, Z_EDGES, PATCH), Z_EDGES, SURVEY.nz)
@@ -174,6 +173,7 @@ def agree(samples, ess, expected):
     assert abs(ratio - 1) < 4 / np.sqrt(np.min(ess))
 
 
+@pytest.mark.slow
 def test_nuts_on_gaussian_shells_finds_the_exact_posterior(gaussian, exact):
     white = np.random.default_rng(0).normal(size=gaussian.latent_shape).astype(np.float32)
     gamma, clean = mocks(gaussian, THETA[None])[0], gaussian.shear(THETA, white)
@@ -241,6 +241,20 @@ def test_float64_derivatives_and_other_parameters():
         observation = observe(model, gamma)
         density = jax.jit(lambda *point: log_joint(model, observation, *point)[0])
         check_grads(density, (theta, white), 1, eps=1e-6)
+
+
+@pytest.mark.slow
+def test_three_parameters_are_tabulated():
+    model = jl.FieldModel(PATCH, SURVEY, Z_EDGES, PRIORS | {"w0": dist.Uniform(-1.25, -0.75)})
+    theta = [0.17, 1.25, -0.8]
+    cosmo = jl.Cosmology(*theta)
+    delta = jl.lognormal_shells(KEY, cosmo, Z_EDGES, PATCH)
+    kappa = jl.born_convergence(cosmo, delta, Z_EDGES, SURVEY.nz)
+    expected = jl.shear_from_convergence(kappa, PATCH)
+    gamma = model.shear(theta, jax.random.normal(KEY, model.latent_shape))
+    np.testing.assert_allclose(gamma, expected, atol=4e-3 * expected.std())
+    with pytest.raises(ValueError, match="one or two free parameters"):
+        jl.GaussianFieldPosterior(model)
 
 
 @pytest.mark.recipe
