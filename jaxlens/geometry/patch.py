@@ -76,7 +76,10 @@ class Patch(Geometry):
     def spin_phase(self) -> Complex[Array, "ny nx"]:
         """exp(2i phi) of each wavevector of the whole plane, and 1 for the mean."""
         ell_y, ell_x = self.wavevectors
-        return jnp.exp(jax.lax.complex(jnp.zeros(self.shape), 2 * jnp.arctan2(ell_y, ell_x)))
+        # XLA recomputes this for every map of a batch, so it must need no trigonometry.
+        ell_x = jnp.where((ell_y == 0) & (ell_x == 0), 1, ell_x)
+        norm = ell_x**2 + ell_y**2
+        return jax.lax.complex((ell_x**2 - ell_y**2) / norm, 2 * ell_x * ell_y / norm)
 
     @property
     def ell(self) -> Float[Array, " modes"]:

@@ -16,7 +16,8 @@ def apply_symmetry(maps: Values, index: Values, *, spin: Any = None) -> Inexact[
 
     Real maps move as scalars; masks do too, and come back as 0.0 and 1.0. Complex
     maps are shear: a flip negates g2, and a quarter turn negates both components.
-    E modes then move like a scalar, and B modes change sign under reflections.
+    E modes then move like a scalar, and B modes change sign under reflections, but for
+    those at the Nyquist frequency, which have no one direction.
 
     Args:
         maps: `(..., ny, nx)`. All are treated alike; use `jax.vmap` for one index each.
