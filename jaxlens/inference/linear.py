@@ -12,7 +12,7 @@ from jaxlens import storage
 from jaxlens._arrays import Values, as_floating, is_traced, require, whole_number
 from jaxlens.cosmology.parameters import as_real
 from jaxlens.inference._whitening import whitening
-from jaxlens.networks.compressor import fingerprint, floating_rows, rows_at_once
+from jaxlens.networks.compressor import fingerprint, floating_rows, require_unseen, rows_at_once
 from jaxlens.networks.data import (
     Standardiser,
     as_table,
@@ -67,9 +67,7 @@ class LinearCompressor(eqx.Module):
             ValueError: Some rows were used to fit this compressor.
         """
         x = _as_rows(x)
-        ours, theirs = np.asarray(self.fingerprints), fingerprint(x, self.half_precision)
-        seen = np.isin(theirs.view("u8"), ours.view("u8")).sum()
-        require(not seen, f"{seen} rows of x were used to fit this compressor: use other ones")
+        require_unseen(self, x)
         return map_batches(lambda batch, _: self(batch), x, rows_at_once(x))
 
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:

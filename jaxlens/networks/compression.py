@@ -23,6 +23,7 @@ from jaxlens.networks.compressor import (
 from jaxlens.networks.data import (
     Standardiser,
     as_table,
+    equal_batches,
     map_batches,
     native,
     number_simulations,
@@ -313,9 +314,7 @@ def _train(
     context: _Context,
     options: dict,
 ) -> Compressor:
-    # Equal batches compile once. Fewer rows than there are batches are left over, unused.
-    batches = -(-len(design.validation) // rows_at_once(x))
-    size = len(design.validation) // batches
+    size, held_out = equal_batches(design.validation, rows_at_once(x))
     defaults = {
         "schedule": "cosine",
         "warmup_epochs": 0.5,
@@ -325,8 +324,7 @@ def _train(
         "validation_batch_size": size,
     }
     data, validation = (
-        select_rows((x, design.unit, offsets), rows)
-        for rows in (design.training, design.validation[: batches * size])
+        select_rows((x, design.unit, offsets), rows) for rows in (design.training, held_out)
     )
     history = train_ensemble(
         key, networks, _noisy_error, data, validation, context=context, **defaults | options

@@ -77,12 +77,7 @@ class Compressor(eqx.Module):
         """
         x = floating_rows("x", x)
         self._check_shape(x, 1)
-        ours, theirs = np.asarray(self.fingerprints), fingerprint(x, self.half_precision)
-        if seen := np.isin(theirs.view("u8"), ours.view("u8")).sum():
-            raise ValueError(
-                f"{seen} rows of x were used to fit this compressor: a density estimator "
-                "needs other simulations, or at least other noise"
-            )
+        require_unseen(self, x)
         return map_batches(lambda batch, _: self._compress(batch), x, rows_at_once(x))
 
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
@@ -133,7 +128,7 @@ class Compressor(eqx.Module):
 
 
 def concatenate_summaries(
-    pairs: Iterable[tuple[Compressor, Any]],
+    pairs: Iterable[tuple[Any, Any]],
 ) -> Float[np.ndarray, "row summary"]:
     """Join several compressors' summaries of the same mocks, by `Compressor.summarise`.
 
@@ -141,7 +136,8 @@ def concatenate_summaries(
     it as a single row.
 
     Args:
-        pairs: Each compressor with its data, such as `[(mlp, spectra), (cnn, faces)]`.
+        pairs: Each `Compressor` or `LinearCompressor` with its data, such as
+            `[(mlp, spectra), (cnn, faces)]`.
     """
     summaries = [compressor.summarise(x) for compressor, x in pairs]
     rows = [len(part) for part in summaries]
@@ -172,6 +168,16 @@ def require_usable(name: str, results: np.ndarray) -> None:
     """Raise if what was computed from some data is not finite."""
     message = f"{name} holds NaN, infinite or UNSEEN values, or a face that is zero everywhere"
     require(np.isfinite(results), message)
+
+
+def require_unseen(compressor: Any, x: Any) -> None:
+    """Raise if any row is among a compressor's `fingerprints`."""
+    ours, theirs = np.asarray(compressor.fingerprints), fingerprint(x, compressor.half_precision)
+    if seen := np.isin(theirs.view("u8"), ours.view("u8")).sum():
+        raise ValueError(
+            f"{seen} rows of x were used to fit this compressor: a density estimator "
+            "needs other simulations, or at least other noise"
+        )
 
 
 def fingerprint(x: Any, half_precision: bool) -> np.ndarray:

@@ -73,6 +73,16 @@ def map_batches(function: Callable, array: Any, batch_size: int) -> np.ndarray:
     return np.concatenate(results)
 
 
+def equal_batches(rows: np.ndarray, most: int) -> tuple[int, np.ndarray]:
+    """A batch size, and the rows that fill whole batches of it, so that one program serves.
+
+    Fewer rows than there are batches are left over.
+    """
+    batches = -(-len(rows) // most)
+    size = len(rows) // batches
+    return size, rows[: batches * size]
+
+
 def as_table(name: str, value: Values) -> np.ndarray:
     """A real (row, column) array on the host; a vector is one column."""
     table = np.asarray(as_floating(name, value))
@@ -148,18 +158,19 @@ def split_rows(
         held_out = np.clip(round(validation_fraction * count), 1, count - 1)
         chosen = host_rng(key).permutation(count)[number_simulations(labels, labels)] < held_out
     else:
-        chosen = _as_mask(np.asarray(validation_rows), len(labels))
+        chosen = as_row_mask("validation_rows", validation_rows, len(labels))
+        require(0 < chosen.sum() < len(labels), "validation_rows must hold some rows, but not all")
         require(~np.isin(labels[~chosen], labels[chosen]), "validation_rows splits a simulation")
     return np.flatnonzero(~chosen), np.flatnonzero(chosen)
 
 
-def _as_mask(rows: np.ndarray, size: int) -> np.ndarray:
+def as_row_mask(name: str, rows: Values, size: int) -> np.ndarray:
+    """Indices of rows, or a boolean mask, as a mask."""
     try:
-        counts = np.bincount(np.arange(size)[rows].ravel(), minlength=size)
+        counts = np.bincount(np.arange(size)[np.asarray(rows)].ravel(), minlength=size)
     except IndexError as error:
-        raise ValueError(f"validation_rows must index the {size} rows: {error}") from error
-    require(counts <= 1, "validation_rows repeats an index: a mask must be boolean, not 0 and 1")
-    require(0 < counts.sum() < size, "validation_rows must hold some rows, but not all")
+        raise ValueError(f"{name} must index the {size} rows: {error}") from error
+    require(counts <= 1, f"{name} repeats an index: a mask must be boolean, not 0 and 1")
     return counts > 0
 
 

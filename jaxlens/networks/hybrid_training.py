@@ -16,6 +16,7 @@ from jaxlens.networks.data import (
     Standardiser,
     as_table,
     count_rows,
+    equal_batches,
     map_batches,
     native,
     number_simulations,
@@ -28,8 +29,8 @@ from jaxlens.networks.training import History, initialise, train
 
 #: Standardised directions of less variance than this are not whitened fully.
 _FLOOR = 1e-4
-_ROWS_AT_ONCE = 32
-_LEAST_SIMULATIONS = 40
+_ROWS_AT_ONCE, _VALIDATED_AT_ONCE = 32, 256
+_LEAST_SIMULATIONS, _LEAST_RUNS = 40, 8
 
 
 class HybridFit(NamedTuple):
@@ -96,7 +97,8 @@ def fit_hybrid_compressor(
             in order of signal to noise (see `RedshiftModes`), and zero where masked. `fixed` is
             a vector. It is traced; a `jax.tree_util.Partial` passes its plans as arguments.
         start: A compressor to fine-tune, as from lognormal mocks to N-body runs. It is not
-            changed, and its sizes replace those below. See also `fine_tune_npe`.
+            changed, and its sizes replace those below. The posterior then needs other runs;
+            with few, leave the compressor alone and use `fine_tune_npe`.
         summaries: The length of the summary; by default four for each parameter.
         modes: The most maps of a block that the network sees.
         octaves: Its scales, which double from half a pixel on. With 0 only `fixed` is compressed.
@@ -109,7 +111,7 @@ def fit_hybrid_compressor(
     require(len(theta) == count, f"theta must have {count} rows, not {len(theta)}")
     require(np.isfinite(theta), "theta holds NaN or infinite values")
     keys, labels = jax.random.split(key, 5), number_simulations(groups, theta)
-    require_simulations("a hybrid compressor", labels, 4 if start else _LEAST_SIMULATIONS)
+    require_simulations("a hybrid compressor", labels, _LEAST_RUNS if start else _LEAST_SIMULATIONS)
     split = split_rows(keys[0], labels, validation_fraction)
     observe = observe or _as_stored
     if not isinstance(observe, jax.tree_util.Partial):
@@ -147,11 +149,13 @@ def fit_hybrid_compressor(
     before = nnx.clone(model)
     options = {"batch_size": 16, "max_epochs": 4, "learning_rate": 1e-3, "schedule": "cosine"}
     options |= {"warmup_epochs": 0.2, "average_epochs": 0.3} | training
-    data, validation = ((r, theta[r]) for r in split)
+    size, even = equal_batches(split[1], _VALIDATED_AT_ONCE)
+    options = {"validation_batch_size": size} | options
+    data, validation = ((r, theta[r]) for r in (split[0], even))
     histories["joint"] = train(keys[4], model, _loss, data, validation, context=rows, **options)
     # The two are judged on the same noise.
     losses = [
-        _head_loss(m.head, (_all_features(m, rows, keys[2], split[1]), theta[split[1]]))
+        _score(m.head, (_all_features(m, rows, keys[2], split[1]), theta[split[1]]))
         for m in (before, model)
     ]
     return HybridFit(model if losses[1] <= losses[0] else before, histories)
@@ -218,6 +222,9 @@ def _adapt(
 
 def _head_loss(head: InformationHead, batch: tuple, *_: Any) -> Array:
     return head.loss(*batch)
+
+
+_score = nnx.jit(_head_loss)
 
 
 def _loss(model: HybridCompressor, batch: tuple, key: Array, rows: _Rows) -> Array:

@@ -73,7 +73,7 @@ def _e_mode(gamma: Array) -> Array:
     return jnp.fft.ifft2(jnp.fft.fft2(gamma) * phase[None, None].astype(gamma.dtype)).real
 
 
-def _smooth(maps: Array, step: int, sigma: float) -> Array:
+def _smooth(maps: Array, step: int, sigma: float | int) -> Array:
     """Smooth `(map, y, block, x)` without wrapping round, and sample it every `step` pixels."""
 
     def matrix(n: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The few combinations of redshift slices that hold nearly all of the lensing signal."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -81,7 +82,7 @@ class RedshiftModes(eqx.Module):
         maps = self._checked(geometry.as_maps("gamma", gamma, spin=2), geometry, "modes")
         return _add_noise(key, maps, self.noise_power / geometry.pixel_area_sr)
 
-    def _checked(self, gamma: Values, geometry: Geometry, kind: str) -> Array:
+    def _checked(self, gamma: Values, geometry: Geometry, kind: str) -> Any:
         maps, wanted = as_slices(gamma, geometry), self.weights.shape[kind == "slices"]
         if maps.shape[-len(geometry.pixel_shape) - 1] != wanted:
             raise ValueError(f"gamma has shape {maps.shape}, but needs {wanted} {kind}")

@@ -13,7 +13,7 @@ from jaxlens._arrays import Values, require, whole_number
 from jaxlens.inference import Prior, fit_npe
 from jaxlens.inference.calibration import finite_table
 from jaxlens.inference.design import unlike_prior
-from jaxlens.networks.data import as_table, number_simulations, split_rows
+from jaxlens.networks.data import as_row_mask, as_table, number_simulations, split_rows
 from jaxlens.validation._inputs import enough_groups
 from jaxlens.validation.comparison import Comparison, HeldOut, check_options, check_scoring
 
@@ -129,7 +129,9 @@ def _for_each_seed(
 
     def unpack(x: Any, seen: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         if isinstance(x, LearntSummary):
-            return unpack(x.x, seen | _as_mask(f"trained_on of {name!r}", x.trained_on, len(seen)))
+            return unpack(
+                x.x, seen | as_row_mask(f"trained_on of {name!r}", x.trained_on, len(seen))
+            )
         if isinstance(x, list | tuple) and any(
             isinstance(item, LearntSummary) or np.ndim(item) > 1 for item in x
         ):
@@ -158,7 +160,7 @@ def _test_rows(
     require(unseen.any(), "every simulation trained a compressor, so none can be held out")
     if held_out is None:
         held_out = np.flatnonzero(unseen)[split_rows(key, labels[unseen], _HELD_OUT_SHARE)[1]]
-    test = _as_mask("held_out", held_out, len(labels))
+    test = as_row_mask("held_out", held_out, len(labels))
     require(test.any(), "held_out has no rows")
     require(
         ~np.isin(labels[~test], labels[test]),
@@ -166,16 +168,3 @@ def _test_rows(
     )
     require(unseen[test], "held_out has simulations that a LearntSummary was trained on")
     return test
-
-
-def _as_mask(name: str, rows: Any, count: int) -> np.ndarray:
-    rows = np.asarray(rows)
-    if rows.dtype == bool and rows.shape == (count,):
-        return rows
-    require(
-        rows.ndim == 1 and rows.dtype.kind in "iu" and np.all((rows >= 0) & (rows < count)),
-        f"{name} must be a boolean mask of {count} rows, or hold indices from 0 to {count - 1}",
-    )
-    # A mask of zeros and ones would otherwise pass for rows 0 and 1.
-    require(len(np.unique(rows)) == len(rows), f"{name} repeats rows: a mask must be boolean")
-    return np.isin(np.arange(count), rows)

@@ -206,7 +206,7 @@ def test_a_marginal_is_scored_in_place_of_the_whole():
         (jl.LearntSummary(FIRST, ~TEST), {}, "no rows of 'x' are left"),
         (FIRST, {"groups": np.arange(ROWS) // 7}, "splits a simulation"),
         (FIRST, {"held_out": TEST.astype(int)}, "must be boolean"),
-        (FIRST, {"held_out": [ROWS]}, "indices from 0 to 3999"),
+        (FIRST, {"held_out": [ROWS]}, "must index the 4000 rows"),
         (FIRST, {"held_out": np.arange(39)}, "at least 40"),
         (FIRST, {"held_out": THETA[:, 0] > 0}, "does not follow the prior"),
         (FIRST, {"baseline": "y"}, "baseline must be one of"),
