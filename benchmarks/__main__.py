@@ -13,6 +13,7 @@ TOPICS = (
     "summaries",
     "spectra",
     "peaks",
+    "moments",
     "transformer",
     "compressors",
     "flows",

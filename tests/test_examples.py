@@ -32,6 +32,15 @@ def test_csst_analysis():
 
 
 @pytest.mark.recipe
+def test_hybrid_compressor():
+    comparison = runpy.run_path(str(EXAMPLES / "hybrid_compressor.py"))["main"](1500)
+    assert comparison["hybrid"].log_posterior.value > comparison["hybrid"].log_prior + 1
+    assert comparison["hybrid"].calibrated
+    gain = comparison.gain("hybrid")
+    assert gain.value > 1 - 3 * gain.error
+
+
+@pytest.mark.recipe
 def test_born_convergence_of_nbody_shells_matches_limber(data_dir):
     ratios = runpy.run_path(str(EXAMPLES / "nbody_limber.py"))["main"](data_dir / "nbody" / "run_a")
     np.testing.assert_allclose(ratios, 1, atol=0.05)
