@@ -201,7 +201,7 @@ def lognormal(out, fom):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("ceiling"))
-    parser.add_argument("--mocks", type=int, default=20, help="how many get NUTS")
+    parser.add_argument("--mocks", type=int, default=40, help="how many get NUTS")
     parser.add_argument("--only", choices=["gaussian", "nuts", "lognormal"])
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ from jaxlens.inference.field_model import FieldModel
 from jaxlens.inference.nuts import _BLOCK, Chains, _checked, _Walkers, _warm_up
 from jaxlens.inference.prior import bound, from_quantiles, log_stretch, unbound
 from jaxlens.inference.quasi_random import unit_cube
+from jaxlens.lensing import shear_from_convergence
 from jaxlens.networks.data import host_rng
 
 #: Draws for each convergence map that is kept.
@@ -73,6 +74,9 @@ def sample_field(
         min_ess: The smallest effective sample size that passes.
         progress: Whether to show a progress bar, or its label.
 
+    Raises:
+        ValueError: What the draws leave of the shear is far from the noise.
+
     Warns:
         ConvergenceWarning: As for `sample_nuts`. Only the cosmology's chains are checked.
     """
@@ -103,6 +107,9 @@ def sample_field(
     theta, diverged, kappa = (np.concatenate(part) for part in zip(*pieces, strict=True))
     samples, divergences = theta[:n].swapaxes(0, 1)[None], diverged[:n].sum()[None]
     checked = _checked(samples, divergences, (), max_r_hat, min_ess)
+    residuals = np.asarray(shear_from_convergence(kappa[-1], model.patch) - observation.gamma[None])
+    scaled = residuals[..., model.mask] / np.asarray(model.noise_sigma)[:, None]
+    model.require_fit((abs(scaled) ** 2).sum(axis=(1, 2)))
     return FieldSamples(checked, kappa[: n // _THIN].swapaxes(0, 1), sum(gradients))
 
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, as_floating, require, whole_number
 from jaxlens.inference.chebyshev import ChebyshevBasis
-from jaxlens.inference.field_gaussian import Holes, gaussian_field_log_likelihood
+from jaxlens.inference.field_gaussian import Holes, gaussian_field_terms
 from jaxlens.inference.field_model import FieldModel
 from jaxlens.inference.prior import Prior
 from jaxlens.networks.data import host_rng
@@ -65,8 +65,14 @@ class GaussianFieldPosterior(eqx.Module):
         self.cell_log_prior = np.asarray(self.prior.log_prob(self.centres), float)
 
     def summarise(self, gamma: Values) -> Float[np.ndarray, "... node"]:
-        """The log likelihood of shear `(..., slice, ny, nx)` at `nodes`, less its largest value."""
-        x = gaussian_field_log_likelihood(self.model, self.nodes, gamma)
+        """The log likelihood of shear `(..., slice, ny, nx)` at `nodes`, less its largest value.
+
+        Raises:
+            ValueError: The chi-squared of the likeliest nodes is far from that of the noise.
+        """
+        chi_squared, norm = gaussian_field_terms(self.model, self.nodes, gamma)
+        x = -(chi_squared + norm) / 2
+        self.model.require_fit(np.take_along_axis(chi_squared, x.argsort()[..., -4:], axis=-1))
         x -= x.max(-1, keepdims=True)
         self._coefficients(x)
         return x

@@ -41,6 +41,11 @@ def gaussian_field_log_likelihood(
     Returns:
         The leading axes of `gamma`, followed by those of `theta`.
     """
+    return np.asarray(-gaussian_field_terms(model, theta, gamma).sum(axis=0) / 2)
+
+
+def gaussian_field_terms(model: FieldModel, theta: Values, gamma: Values) -> np.ndarray:
+    """The two terms of minus twice the log likelihood: chi-squared, and the normalisation."""
     from scipy import fft, linalg
 
     holes, theta, gamma = Holes(model), model.prior.as_parameters(theta), model.as_observed(gamma)
@@ -71,9 +76,10 @@ def gaussian_field_log_likelihood(
             )
             explained.append(products.reshape(-1, 2).sum(1) + (inside**2).sum(0))
         chi2 = np.concatenate(squares) - np.concatenate(explained)
-        return -(chi2 + log_det) / 2 - np.log(np.diag(root)).sum() - constant
+        norm = log_det + 2 * (np.log(np.diag(root)).sum() + constant)
+        return np.stack(np.broadcast_arrays(chi2, norm))
 
-    return np.stack([*map(at, points)], -1).reshape(gamma.shape[:-3] + theta.shape[:-1])
+    return np.stack([*map(at, points)], -1).reshape(2, *gamma.shape[:-3], *theta.shape[:-1])
 
 
 def masked_field_fisher(model: FieldModel, theta: Values) -> Fisher:
@@ -166,7 +172,7 @@ def _signal(model: FieldModel, theta: Array) -> tuple[Array, Array]:
     def covariance(theta: Array) -> tuple[Array, Array]:
         spectra, _, weights = model.targets(theta)
         weights /= model.noise_sigma[:, None]
-        power = model.patch.per_mode(spectra) / model.patch.pixel_area_sr
+        power = model.patch.per_mode(model.windowed(spectra)) / model.patch.pixel_area_sr
         return (jnp.einsum("as,sk,bs->kab", weights, power, weights, precision="highest"),) * 2
 
     slopes, signal = jax.jacfwd(covariance, has_aux=True)(theta)

@@ -108,6 +108,8 @@ def _updates(model: FieldModel, observation: Observation, targets: tuple) -> lis
     spectra, _, weights = targets
     patch = model.patch
     amplitude = patch.per_mode(jnp.sqrt(spectra * model.mask.mean(dtype=spectra.dtype)))
+    if model.window is not None:
+        amplitude *= patch.per_mode(model.window)[None]
     amplitude *= patch.shear_factor[None] / patch.pixel_area_sr**0.5
     mixing = jnp.matmul(observation.combinations, weights, precision="highest")
     updates: list[tuple] = []
@@ -132,7 +134,7 @@ def _observe(model: FieldModel, gamma: Array) -> Observation:
     combinations = leading / model.noise_sigma[None]
     maps = jnp.tensordot(combinations.astype(gamma.dtype), gamma, 1, precision="highest")
     mixing = jnp.matmul(leading, weights, precision="highest")
-    ratio = patch.per_mode(jnp.matmul(mixing**2, spectra, precision="highest"))
+    ratio = patch.per_mode(jnp.matmul(mixing**2, model.windowed(spectra), precision="highest"))
     ratio *= patch.shear_factor[None] / patch.pixel_area_sr
 
     def inpaint(_: Any, filled: Array) -> Array:

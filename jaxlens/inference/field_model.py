@@ -18,7 +18,7 @@ from jaxlens.geometry._weights import as_one_mask
 from jaxlens.inference.chebyshev import ChebyshevBasis
 from jaxlens.inference.prior import Prior, is_outside
 from jaxlens.lensing import lensing_weights, shear_from_convergence
-from jaxlens.simulate.gaussian import gaussian_from_white, safe_sqrt
+from jaxlens.simulate.gaussian import as_spectra, filtered, gaussian_from_white, safe_sqrt
 from jaxlens.simulate.shells import lognormal_from_white, match_lognormal
 from jaxlens.simulate.targets import physical_shift, shell_targets
 from jaxlens.survey import Survey
@@ -29,6 +29,8 @@ _TOLERANCE, _DEGREES = 1e-3, (4, 6, 8, 10, 12, 16)
 _MOST_TERMS = 3003
 #: Cosmologies in the one compiled program that fills the table.
 _BATCH = 16
+#: How often chance alone puts a chi-squared beyond either of its limits.
+_FALSE_ALARMS = 1e-6
 
 
 class FieldModel(eqx.Module):
@@ -36,7 +38,11 @@ class FieldModel(eqx.Module):
 
     The shells are those of `lognormal_shells` or `gaussian_shells`, lensed by
     `born_convergence` and `shear_from_convergence`. The noise is Gaussian, with the variance
-    that `add_shape_noise` has at zero shear. There are no systematics and no pixel window.
+    that `add_shape_noise` has at zero shear. There are no systematics.
+
+    The data must be made in that way, or S8 is biased by several errors. Maps that average over
+    their pixels, as those of a catalogue do, need `window`. A cut-out of a wider sky is not
+    periodic: put it inside a larger patch, and mask the margin.
 
     Halofit and Limber's integral are too slow for every gradient of a sampler. So the spectra,
     shifts and lensing weights of the shells are tabulated over the prior, as a polynomial
@@ -53,6 +59,8 @@ class FieldModel(eqx.Module):
         priors: For each free parameter of `Cosmology`, by name, a NumPyro `Uniform` or
             two-sided `TruncatedNormal`. Their order is that of `theta`.
         mask: 1 where the sky is observed and 0 elsewhere, shared by the slices.
+        window: A multiplier on the shear at each `patch.spectrum_ell`, as in `lognormal_model`.
+            Power that averaging folds in from beyond the band limit is not modelled.
         lognormal: False makes the shells Gaussian.
         fixed: The values of the other parameters; by default those of `Cosmology()`.
 
@@ -69,6 +77,7 @@ class FieldModel(eqx.Module):
     distributions: tuple[Any, ...]
     prior: Prior
     mask: Any = eqx.field(repr=False)
+    window: Any = eqx.field(repr=False)
     noise_sigma: Any
     basis: ChebyshevBasis = eqx.field(repr=False)
     factors: tuple[Any, Any] = eqx.field(repr=False)
@@ -82,6 +91,7 @@ class FieldModel(eqx.Module):
         priors: Any,
         *,
         mask: Values | None = None,
+        window: Values | None = None,
         lognormal: bool = True,
         fixed: Cosmology | None = None,
     ) -> None:
@@ -99,6 +109,8 @@ class FieldModel(eqx.Module):
         require((seen == 0) | (seen == 1), "mask must hold only 0 and 1")
         require(seen.any(), "mask hides every pixel")
         self.mask = seen == 1
+        self.window = None if window is None else as_spectra("window", window, patch)[0]
+        require(np.ndim(self.window) < 2, "window must be a vector")
         self.noise_sigma = survey.sigma_e / jnp.sqrt(survey.galaxies_per_pixel(patch))
         require(on_host(self.noise_sigma) > 0, "survey must have noise, but a sigma_e is 0")
 
@@ -156,7 +168,28 @@ class FieldModel(eqx.Module):
             raise ValueError(f"gamma has shape {gamma.shape}, but must end in {expected}")
         gamma = np.where(self.mask, gamma, 0)
         require(abs(gamma) < 1, "gamma must be finite, of modulus below 1, where it is not masked")
+        require(
+            (gamma != 0).any(axis=-3)[..., self.mask],
+            "gamma is zero in pixels that the model observes: give FieldModel their mask",
+        )
         return gamma
+
+    def require_fit(self, chi_squared: np.ndarray) -> None:
+        """Raise if all of an observation's good fits, on the last axis, are far from the noise."""
+        from scipy.stats import chi2
+
+        count = 2 * len(self.noise_sigma) * int(np.sum(self.mask))
+        low, high = chi2.ppf([_FALSE_ALARMS, 1 - _FALSE_ALARMS], count)
+        bad = (chi_squared < low).all(axis=-1) | (chi_squared > high).all(axis=-1)
+        if bad.any():
+            raise ValueError(
+                f"the model does not fit gamma: chi-squared is {chi_squared[bad][0].mean():.0f} "
+                f"for {count} numbers. Check the signs of the shear, the noise and the mask"
+            )
+
+    def windowed(self, spectra: Array) -> Array:
+        """Spectra `(shell, nodes)` as the pixels see them."""
+        return spectra if self.window is None else spectra * self.window[None] ** 2
 
     def targets(self, theta: Array) -> tuple[Array, Array, Array]:
         """Tabulated spectra `(shell, nodes)`, shifts and lensing weights; NaN beyond the prior."""
@@ -178,7 +211,11 @@ class FieldModel(eqx.Module):
             delta = lognormal_from_white(white, shells, self.patch)
         else:
             delta = gaussian_from_white(white, safe_sqrt(spectra), self.patch)
-        return jnp.tensordot(weights.astype(delta.dtype), delta, 1, precision="highest")
+        kappa = jnp.tensordot(weights.astype(delta.dtype), delta, 1, precision="highest")
+        if self.window is None:
+            return kappa
+        modes = filtered(self.patch.to_harmonic(kappa), self.window.astype(kappa.dtype), self.patch)
+        return self.patch.from_harmonic(modes)
 
     def unit_modes(self, maps: Array) -> Array:
         """The modes of maps, scaled so that standard normal pixels have unit power."""

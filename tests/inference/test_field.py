@@ -132,6 +132,7 @@ def test_exact_posterior_is_the_normalised_likelihood(gaussian, exact):
     assert np.all(exact.log_prob([[0.5, 0.9], [-0.3, 0.9]], x) == -np.inf)
 
 
+@pytest.mark.slow
 def test_exact_posterior_is_calibrated(gaussian, exact):
     theta = jl.quasi_random_design(KEY, gaussian.prior, 400)
     result = jl.calibrate(KEY, exact, theta, exact.summarise(mocks(gaussian, theta)), 200)
@@ -327,3 +328,26 @@ def test_bad_input_is_refused(gaussian, lognormal, exact):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_data_that_the_model_cannot_have_made_are_refused(gaussian, exact):
+    gamma = mocks(gaussian, THETA[None])[0]
+    with pytest.raises(ValueError, match="give FieldModel their mask"):
+        exact.summarise(gamma * np.roll(MASK, 2, axis=1))
+    for wrong in (gamma * 3j, gamma / 3):
+        with pytest.raises(ValueError, match="does not fit gamma"):
+            exact.summarise(wrong)
+
+
+def test_a_window_filters_the_shear_and_its_covariance(gaussian):
+    window = np.exp(-((np.asarray(PATCH.spectrum_ell) / 700) ** 2))
+    options = {"mask": MASK, "lognormal": False, "window": window}
+    model = jl.FieldModel(PATCH, SURVEY, Z_EDGES, PRIORS, **options)
+    white = jax.random.normal(KEY, model.latent_shape)
+    plain, ell = np.fft.fft2(gaussian.shear(THETA, white)), np.hypot(*PATCH.wavevectors)
+    expected = np.fft.ifft2(plain * np.exp(-((ell / 700) ** 2)))
+    np.testing.assert_allclose(model.shear(THETA, white), expected, atol=1e-7)
+    gamma = mocks(model, THETA[None])
+    expected = reference.log_likelihood(dense(np.asarray(spectra(THETA)) * window**2), gamma, MASK)
+    actual = jl.gaussian_field_log_likelihood(model, THETA, gamma)
+    np.testing.assert_allclose(actual, expected, atol=0.01)
