@@ -19,6 +19,7 @@ TOPICS = (
     "flows",
     "likelihood",
     "validation",
+    "field",
 )
 
 if __name__ == "__main__":

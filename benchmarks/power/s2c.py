@@ -1,6 +1,6 @@
 """Table 1 of *The Shear-to-Cosmology Paradigm I* (arXiv:2511.22851), with more baselines.
 
-`python -m benchmarks.power.s2c` takes about half an hour on two cores, and 12 GB.
+`python -m benchmarks.power.s2c` takes about half an hour on two cores, and 16 GB.
 """
 
 import dataclasses
@@ -22,10 +22,10 @@ from jaxlens.analyses.csst.sets import (
 
 #: The paper's input but for its pixels, which are twice as wide: (2, 16, 4, 32, 32).
 SIZE = dataclasses.replace(
-    SIZES["quick"], subsets=8, training=7488, validation=512, epochs=7, hybrid_epochs=4
+    SIZES["quick"], subsets=8, training=7488, validation=512, epochs=6, hybrid_epochs=4
 )
 GROUPS, AREA_DEG2 = 4, 655.36
-FLOW, TEST, OBSERVATIONS, SEEDS = 6000, 1500, 64, 3
+FLOW, TEST, OBSERVATIONS, SEEDS = 5000, 1500, 64, 2
 #: The paper's figure of merit for each square degree.
 PAPER = {
     "xi Avg": 7.31,
@@ -70,14 +70,16 @@ def _for_training(made):
 def train_networks(key, mocks, size, parameters, inputs):
     """For each input, the network of each seed. One sky group is one row."""
     parameters = np.repeat(parameters, GROUPS, axis=0)
+    for name, maps in inputs.items():
+        inputs[name] = jax.device_put(maps.reshape(-1, *maps.shape[2:])).block_until_ready()
 
     def fit(job):
         name, seed = job
-        rows = inputs[name].reshape(-1, *inputs[name].shape[2:])
-        arguments = jax.random.fold_in(key, seed), mocks, size, parameters, rows
+        arguments = jax.random.fold_in(key, seed), mocks, size, parameters, inputs[name]
         if name == "hybrid":
             return train_hybrid(*arguments).compressor
-        network, history = train_transformer(*arguments, spin=2 * name.startswith("shear"))
+        spin = 2 * name.startswith("shear")
+        network, history = train_transformer(*arguments, spin, schedule="cosine")
         print(
             f"{name}, seed {seed}: validation loss {history.validation_loss.round(3)}", flush=True
         )
@@ -91,6 +93,7 @@ def train_networks(key, mocks, size, parameters, inputs):
 
 def main(size=SIZE, flow=FLOW, test=TEST):
     """Print the comparison in (Omega_m, sigma8), and the table beside the paper's."""
+    assert size.keep_maps, "new mocks would be the PCA shear, whatever the row"
     keys, mocks = jax.random.split(jax.random.key(0), 7), Mocks(size)
     skies = (size.training + size.validation) // GROUPS
     parameters = draw_parameters(keys[0], skies + flow + test)

@@ -56,17 +56,19 @@ def scores(entry: Mapping[str, Any]) -> list[str]:
 
 def table(results: Mapping[str, Any]) -> str:
     """The contents of the CSST-like analysis's `results.json` as text."""
-    rows = [["summary", *results["parameters"], *SCORES]]
+    rows = [["summary", *results["parameters"], *SCORES, "observation's p"]]
     for name, entry in results["summaries"].items():
-        rows.append(
-            [name + " *" * (name == results["default"]), *_estimates(entry), *scores(entry)]
-        )
+        label = name + " *" * (name == results["default"])
+        p_value = f"{entry['p_value']:.3f}" + " OUT OF DISTRIBUTION" * (not entry["typical"])
+        rows.append([label, *_estimates(entry), *scores(entry), p_value])
     prior = results["prior"]
     rows.append(["prior", *_estimates(prior), f"{prior['fom']:.0f}", f"{prior['log_prior']:.2f}"])
     rows.append(["truth", *(f"{value:.3f}" for value in results["truth"])])
     lines = aligned([row + [""] * (len(rows[0]) - len(row)) for row in rows])
     lines.append(
-        f"\n* recommended. The last four columns are over {results['held_out']} held-out mocks."
+        f"\n* recommended. The log posterior, the gain over {results['baseline']} and the coverage "
+        f"are over {results['held_out']} held-out mocks.\nA small p-value means that the "
+        "observation is unlike the mocks, so that its posterior cannot be trusted."
     )
     if "observed_group" in results:
         lines.append(f"\nThe table above is for sky group {results['observed_group']}.")
@@ -75,10 +77,14 @@ def table(results: Mapping[str, Any]) -> str:
 
 
 def regions(results: Mapping[str, Any], kind: str) -> list[str]:
-    """Omega_m and S8 in each part of the observed sky, which each summary lists under `kind`."""
+    """Omega_m and S8 in each part of the observed sky, which each summary lists under `kind`.
+
+    The table has the baseline and the recommended summary, and the counts have them all.
+    """
     summaries, columns = results["summaries"], [*results["parameters"][:2], "truth at"]
-    rows = [[kind, *(f"{name}: {c}" for name in summaries for c in columns)]]
-    for index, entries in enumerate(zip(*(s[kind] for s in summaries.values()), strict=True)):
+    shown = dict.fromkeys([results["baseline"], results["default"]])
+    rows = [[kind, *(f"{name}: {c}" for name in shown for c in columns)]]
+    for index, entries in enumerate(zip(*(summaries[name][kind] for name in shown), strict=True)):
         cells = ([*_estimates(e)[:2], f"{e['credibility']:.1%}"] for e in entries)
         rows.append([str(index), *(cell for part in cells for cell in part)])
     lines = ["'truth at' is the smallest credible region that holds the truth.\n", *aligned(rows)]

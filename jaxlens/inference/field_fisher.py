@@ -71,6 +71,10 @@ def gaussian_field_fisher(
     if isinstance(geometry, Sphere):
         message = f"ell_range is {ell_range}, but this Sphere has lmax = {geometry.lmax}"
         valid &= require((high <= geometry.lmax + 1) | (high == np.inf), message)
+    else:
+        corner = 1.5 * 10800 / min(geometry.sides_arcmin)  # type: ignore[attr-defined]
+        message = f"ell_range is {ell_range}, but this Patch has no mode beyond {corner:.0f}"
+        valid &= require((high <= corner) | (high == np.inf), message)
 
     lowest = spin if isinstance(geometry, Sphere) else spin * np.finfo(np.float32).tiny
     results = _differentiate(as_argument(spectra), point, geometry, limits, lowest)

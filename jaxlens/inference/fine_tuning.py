@@ -150,6 +150,10 @@ def _as_runs(
         f"fine-tuning needs at least {least} runs with distinct groups and theta, not {runs}. "
         "Test the pre-trained posterior on them with calibrate and assess_typicality instead",
     )
+    require(
+        len(np.unique(np.column_stack([theta, labels]), axis=0)) == len(distinct),
+        "groups splits rows of equal theta, which would leak between folds: give them one label",
+    )
     variances = np.linalg.eigvalsh(np.atleast_2d(np.cov(to_quantiles(prior, distinct).T)))
     spread = math.sqrt(12 * abs(variances[0]))
     require(

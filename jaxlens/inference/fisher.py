@@ -92,6 +92,9 @@ class Fisher(eqx.Module):
                 of a uniform prior is its width over sqrt(12), but a Gaussian stands in for
                 its edges only roughly.
         """
+        if self.scatter is None and not is_traced(self.matrix):
+            diagonal = np.diagonal(self.matrix, axis1=-2, axis2=-1)
+            require(diagonal >= 0, "the Fisher matrix has a negative diagonal")
         widths, size = precise(as_real("sigma", sigma)), self.matrix.shape[-1]
         require(widths.shape == (size,), f"sigma must have shape ({size},), not {widths.shape}")
         valid = require(widths > 0, "sigma must be positive; numpy.inf means no prior")

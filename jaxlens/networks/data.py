@@ -166,6 +166,7 @@ def split_rows(
 
 def as_row_mask(name: str, rows: Values, size: int) -> np.ndarray:
     """Indices of rows, or a boolean mask, as a mask."""
+    require(np.ndim(rows) == 1, f"{name} must list indices of rows, or be a boolean mask")
     try:
         counts = np.bincount(np.arange(size)[np.asarray(rows)].ravel(), minlength=size)
     except IndexError as error:

@@ -30,6 +30,8 @@ from jaxlens.networks.training import History, initialise, train
 #: Standardised directions of less variance than this are not whitened fully.
 _FLOOR = 1e-4
 _ROWS_AT_ONCE, _VALIDATED_AT_ONCE = 32, 256
+#: The range of a training set falls a little short of its prior's.
+_MOST_REACH = 1.1
 _LEAST_SIMULATIONS, _LEAST_RUNS = 40, 8
 
 
@@ -83,7 +85,8 @@ def fit_hybrid_compressor(
 
     Ridge regression gives a starting point. The layers after the pooling are then trained
     alone, which is cheap, and last everything together, with a new observation in every step.
-    If that does not lower the validation loss, it is discarded.
+    If that does not lower the validation loss, it is discarded. The network may use anything in
+    which the maps differ, so the mocks must be as the data are: see `assess_typicality`.
 
     Args:
         key: Decides the split, the initial weights, the order of the rows and the noise.
@@ -145,6 +148,8 @@ def fit_hybrid_compressor(
         model, trained = nnx.clone(start), dict(start.config)["parameters"]
         model.check_shapes(maps, fixed)
         require(parameters == trained, f"theta must have the {trained} parameters of start")
+        reach = abs(theta - np.asarray(start.head.middle[...])) / np.asarray(start.head.reach[...])
+        require(reach < _MOST_REACH, "theta lies outside the range that start was trained on")
 
     before = nnx.clone(model)
     options = {"batch_size": 16, "max_epochs": 4, "learning_rate": 1e-3, "schedule": "cosine"}

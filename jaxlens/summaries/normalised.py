@@ -37,6 +37,7 @@ def normalised_spectra(spectra: Values) -> Float[Array, "*batch feature"]:
         0 < pairs == bins * (bins + 1) // 2,
         f"spectra must be real (..., pair, band), with all pairs of bins, not {values.shape}",
     )
+    require(abs(on_host(values)) < np.inf, "spectra holds NaN or infinite values")
     autos = on_host(values)[..., _autos(bins), :]
     require(autos > 0, "spectra must have positive auto-spectra: do not subtract the noise")
     return _normalised_spectra(values)
@@ -71,6 +72,6 @@ def _autos(bins: int) -> np.ndarray:
 def _normalised_spectra(values: Array) -> Array:
     bins = math.isqrt(2 * values.shape[-2])
     autos, (i, j) = values[..., _autos(bins), :], np.triu_indices(bins)
-    roots = jnp.sqrt(nan_unless(autos > 0, autos))
+    roots = jnp.sqrt(nan_unless((autos > 0) & (autos < np.inf), autos))
     ratios = values / roots[..., i, :] / roots[..., j, :]
     return jax.lax.collapse(ratios.at[..., _autos(bins), :].set(2 * jnp.log(roots)), -2)

@@ -59,8 +59,8 @@ def compare_summaries(
     Summaries are ranked by their mean log posterior density at the true parameters, which
     overconfidence lowers, and never by their figure of merit (FoM), which it raises.
 
-    A FoM has failed if the median seed's 68% or 95% region covers more than `tolerance` too
-    much or too little. A small test set would often miss that by chance, so the limit is never
+    A FoM has failed unless, for most seeds, both the 68% and the 95% region cover to within
+    `tolerance`. A small test set would often miss that by chance, so the limit is never
     below 2.5 standard errors. For 3 points to be the limit takes 1,500 test simulations. With
     fewer, a pass says less, and the table states the limits that were applied.
 

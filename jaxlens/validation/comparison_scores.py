@@ -66,9 +66,9 @@ class Scores(eqx.Module):
 
     @property
     def calibrated(self) -> bool:
-        """Whether both coverages are within `allowed`. If not, the FoM has failed."""
-        misses = abs(np.array([self.coverage_68.value, self.coverage_95.value]) - LEVELS)
-        return bool(np.all(misses.round(9) <= self.allowed))
+        """Whether most seeds have both coverages within `allowed`. If not, the FoM has failed."""
+        seeds = np.column_stack([self.coverage_68.seeds, self.coverage_95.seeds])
+        return bool(np.all(abs(seeds - LEVELS).round(9) <= self.allowed, axis=1).mean() > 0.5)
 
 
 def score(runs: Sequence[Calibration], labels: np.ndarray, tolerance: float) -> Scores:

@@ -62,8 +62,8 @@ def assess_typicality(
     rows as `observed` has, made at one cosmology and as dependent as those are. Use 200
     simulations or more: with a few dozen, the test is as valid but finds little.
 
-    If some simulation has fewer rows, `observed` is tested in sets of that many, and the result
-    is e times the geometric mean of their p-values ("Combining p-values via averaging",
+    If over a tenth of them have fewer rows, `observed` is tested in sets of that many, and the
+    result is e times the geometric mean of their p-values ("Combining p-values via averaging",
     arXiv:1212.4966). That is valid for any dependence, but is cautious and finds much less.
 
     False alarms are counted over the parameters of the simulations, not at each of them. A
@@ -107,13 +107,17 @@ def assess_typicality(
     shares = 1 / counts[labels[ranking[labels]]]
     p_values = row_p_values = _rank(distances, shares, ranking.sum())
 
-    size = min(len(observed), int(counts.min()))
+    size = min(len(observed), int(np.quantile(counts, 0.1, method="lower")))
     if size > 1:
-        sets = labels.argsort(kind="stable")[np.add.outer(counts.cumsum() - counts, range(size))]
+        ranking, fitting = ranking & (counts >= size), ~ranking & (counts >= size)
+        starts = np.add.outer(counts.cumsum() - counts, range(size))
+        sets = labels.argsort(kind="stable").take(starts, mode="clip")
         own = np.resize(np.arange(len(x), len(rows)), (math.ceil(len(observed) / size), size))
         means = rows[np.vstack([sets[ranking], own])].mean(axis=1)
-        distances = _set_distances(means, rows[sets[~ranking]], whitening)
+        distances = _set_distances(means, rows[sets[fitting]], whitening)
         p_values = _rank(distances, np.ones(ranking.sum()), ranking.sum())
+    if len(p_values) > 1 and (least := math.e / (1 + ranking.sum())) > 0.05:
+        raise ValueError(f"x has too few simulations, since no p-value could be below {least:.2f}")
     merged = min(len(p_values), math.e) * np.prod(p_values ** (1 / len(p_values)))
     return Typicality(min(float(merged), 1.0), row_p_values, size)
 

@@ -25,7 +25,8 @@ TINY = dataclasses.replace(
     test=128,
 )
 FIGURES = ["corner.png", "loss.png", "maps.png", "pit.png", "predictions.png"]
-MODELS = ["posterior_transformer.npz", "posterior_xi.npz", "transformer.npz"]
+SUMMARIES = ["cl", "cl_moments", "hybrid", "transformer", "xi"]
+MODELS = ["hybrid.npz", "transformer.npz", *(f"posterior_{name}.npz" for name in SUMMARIES)]
 
 
 def run(out, *options):
@@ -63,6 +64,10 @@ def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     assert results["parameters"] == ["Omega_m", "S8"]
     np.testing.assert_allclose(results["truth"], [0.3062, 0.7615 * (0.3062 / 0.3) ** 0.5], 1e-6)
     assert report.table(results) in capsys.readouterr().out
+    assert results["summaries"]["xi"]["gain"] == 1
+    assert "OUT OF DISTRIBUTION" not in report.table(results)
+    results["summaries"]["hybrid"]["typical"] = False
+    assert "OUT OF DISTRIBUTION" in report.table(results)
     for summary in results["summaries"].values():
         assert summary["log_posterior"] > summary["log_prior"] + 0.5
         np.testing.assert_allclose(
@@ -80,6 +85,20 @@ def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     np.testing.assert_array_equal(maps[:19], fewer)
     scores = posterior.log_prob(parameters[:, :2], network(maps).features)
     assert np.median(scores) > -np.log(0.3 * 0.8) + 0.5
+
+
+def test_the_cheap_observation_is_distributed_as_the_full_one():
+    mocks, keys = Mocks(TINY), jax.random.split(jax.random.key(0), 300)
+    gamma = np.broadcast_to(np.arange(16)[:, None, None] * (1e-3 + 5e-4j), (4, 16, 16, 16))
+    gamma = jax.numpy.asarray(gamma * np.cos(np.arange(16)))
+
+    def both(key):
+        noisy, mask = mocks.noisy(key, gamma)
+        full = mocks.summaries.cl(mocks.masked_modes(noisy, mask), mask)
+        return full, mocks.observe_signal(key, mocks.signal(gamma))[1]
+
+    full, cheap = map(np.asarray, jax.lax.map(both, keys))
+    np.testing.assert_array_less(abs(full.mean(0) - cheap.mean(0)), 4 * full.std(0) / 150**0.5)
 
 
 @pytest.mark.slow

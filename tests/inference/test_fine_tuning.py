@@ -134,6 +134,7 @@ def test_corrected_mocks_have_the_mean_and_scatter_of_the_runs():
         (lambda a: {"x": a["x"][1:]}, "theta has 48 rows, but x has 47"),
         (lambda a: {"x": a["x"] * np.nan}, "x holds NaN"),
         (lambda a: {"groups": a["groups"][1:]}, "groups must have shape"),
+        (lambda a: {"groups": np.arange(48)}, "splits rows of equal theta"),
         (lambda a: {"mock_x": a["mock_x"][:, 1:]}, "mock_x must have the posterior's"),
         (lambda a: {"mock_theta": a["mock_theta"] + 1}, "mocks, theta does not follow the prior"),
         (lambda a: {k: a[k][:99] for k in ("mock_theta", "mock_x")}, "at least 200 rows"),

@@ -84,6 +84,11 @@ def test_fine_tuning_is_discarded_when_it_harms_and_leaves_its_start_alone(fit, 
         np.testing.assert_array_equal(compressor(*unseen[:2]), before)
 
 
+def test_fine_tuning_refuses_parameters_beyond_its_range(fit):
+    with pytest.raises(ValueError, match="outside the range"):
+        jl.fit_hybrid_compressor(KEY, THETA[:, ::-1], THETA, observe=observe, start=fit.compressor)
+
+
 def test_fine_tuning_follows_a_change_of_the_simulator(fit, unseen):
     """The new simulator's fields are 30% stronger for the same parameters."""
     gap, (maps, fixed, theta) = np.float32([[1.3, 1]]), unseen

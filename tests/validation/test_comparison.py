@@ -139,7 +139,7 @@ def test_errors_match_the_scatter_of_test_sets_whose_rows_share_simulations():
 
 
 def test_seeds_give_the_median_and_the_spread():
-    mean, variances = (FIRST + SECOND) / 3, np.array([1 / 3, 0.02, 0.36])
+    mean, variances = (FIRST + SECOND) / 3, np.array([1 / 3, 0.02, 0.345])
     seeds = [exact(THETA, mean, variance) for variance in variances]
     result = jl.compare_calibrations({"lossy": exact(THETA, FIRST / 2, 0.5), "seeds": seeds})
     scores, gain = result["seeds"], result.gain("seeds")
@@ -148,6 +148,13 @@ def test_seeds_give_the_median_and_the_spread():
     assert scores.median_fom.spread == pytest.approx(np.std(1 / variances, ddof=1))
     assert gain.value == pytest.approx(np.median(gain.seeds))
     assert scores.calibrated
+
+
+def test_seeds_that_fail_in_opposite_ways_do_not_pass_together():
+    seeds = [exact(THETA, (FIRST + SECOND) / 3, variance) for variance in (0.26, 0.44)]
+    scores = jl.compare_calibrations({"seeds": seeds})["seeds"]
+    assert abs(scores.coverage_68.value - 0.68) < 0.03
+    assert not scores.calibrated
 
 
 def test_a_truth_of_zero_density_ranks_last():
@@ -206,6 +213,7 @@ def test_a_marginal_is_scored_in_place_of_the_whole():
         (jl.LearntSummary(FIRST, ~TEST), {}, "no rows of 'x' are left"),
         (FIRST, {"groups": np.arange(ROWS) // 7}, "splits a simulation"),
         (FIRST, {"held_out": TEST.astype(int)}, "must be boolean"),
+        (FIRST, {"held_out": 500}, "must list indices"),
         (FIRST, {"held_out": [ROWS]}, "must index the 4000 rows"),
         (FIRST, {"held_out": np.arange(39)}, "at least 40"),
         (FIRST, {"held_out": THETA[:, 0] > 0}, "does not follow the prior"),

@@ -93,3 +93,11 @@ def test_single_mocks_flag_a_set_of_remote_rows_and_agree_with_one_observation()
 def test_a_bad_set_is_named(shape):
     with pytest.raises(ValueError, match="observed must have shape"):
         assess_typicality(KEY, np.ones(shape), np.ones((50, 2)))
+
+
+def test_one_short_simulation_costs_no_power_and_too_few_are_refused():
+    rng = np.random.default_rng(3)
+    x, sky = rng.normal(size=(2000, 3)), rng.normal(1, 1, size=(20, 3))
+    assert assess_typicality(KEY, sky, x[19:], groups=np.arange(19, 2000) // 20).p_value < 0.03
+    with pytest.raises(ValueError, match="too few simulations"):
+        assess_typicality(KEY, 1000 * sky, x[:40])

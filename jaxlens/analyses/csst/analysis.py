@@ -89,7 +89,15 @@ def run_csst(
     rows |= {n: LearntSummary(x[n], np.arange(len(reused))) for n in ("transformer", "hybrid")}
     test = np.arange(len(theta))[-size.test :]
     comparison = compare_summaries(
-        keys[6], theta, rows, prior(), held_out=test, seeds=1, view=InS8, progress=progress
+        keys[6],
+        theta,
+        rows,
+        prior(),
+        held_out=test,
+        seeds=1,
+        baseline="xi",
+        view=InS8,
+        progress=progress,
     )
 
     observed = summarise(_observe(noise_keys, mocks, gamma))[0]

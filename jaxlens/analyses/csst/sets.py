@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxlens._arrays import require
 from jaxlens.analyses.csst.mocks import PRIOR, Mocks, Observation
 from jaxlens.analyses.csst.sizes import Size
 from jaxlens.analyses.runs import stack_batches
@@ -111,6 +112,7 @@ def train_transformer(
         spin: 2 for shear, and 0 for convergence.
         **options: Options of `train`.
     """
+    require(size.keep_maps or spin == 2, "new mocks are denoised shear: keep the maps of kappa")
     keys = jax.random.split(key)
     network = initialise(keys[0], ShearTransformer, slices=maps.shape[2], spin=spin)
     network.adapt(maps[:256], to_s8(parameters[:, :2]))
