@@ -1,6 +1,6 @@
 """Summaries of CSST-like mocks at the paper's resolution, against two-point baselines.
 
-`python -m benchmarks.power.beyond` takes about 40 minutes on one core, and 14 GB.
+`python -m benchmarks.power.beyond` takes about 40 minutes on one core, and 12 GB.
 """
 
 import dataclasses
@@ -90,9 +90,9 @@ def main(size=SIZE, flow=FLOW, test=TEST):
         keys[4], parameters[:, :2], summaries, prior(), held_out=held_out, seeds=SEEDS, view=InS8
     )
     print(comparison)
-    for over in ("xi", "xi, scale-free", "cl", "cl, VMIM", "cl + moments"):
-        gain, ratio = comparison.gain("hybrid", over), comparison.fom_ratio("hybrid", over)
-        print(f"hybrid over {over}: gain {gain:.3f}, ratio of FoM {ratio:.3f}")
+    for name, over in [*((name, "cl") for name in summaries), ("hybrid", "cl, VMIM")]:
+        gain, ratio = comparison.gain(name, over), comparison.fom_ratio(name, over)
+        print(f"{name} over {over}: gain {gain:.3f}, ratio of FoM {ratio:.3f}")
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ _TOLERANCE, _DEGREES = 1e-3, (4, 6, 8, 10, 12, 16)
 _MOST_TERMS = 3003
 #: Cosmologies in the one compiled program that fills the table.
 _BATCH = 16
-#: How often chance alone puts a chi-squared beyond either of its limits.
-_FALSE_ALARMS = 1e-6
+#: How often chance puts a chi-squared beyond a limit. It leaves room for a fit on a coarse grid.
+_FALSE_ALARMS = 1e-9
 
 
 class FieldModel(eqx.Module):

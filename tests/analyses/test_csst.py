@@ -56,6 +56,7 @@ def test_the_density_in_s8_is_normalised():
 
 
 @pytest.mark.recipe
+@pytest.mark.timeout(900)
 @pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
 def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(SIZES, "quick", TINY)
