@@ -33,6 +33,22 @@ _ROWS_AT_ONCE, _VALIDATED_AT_ONCE = 32, 256
 #: The range of a training set falls a little short of its prior's.
 _MOST_REACH = 1.1
 _LEAST_SIMULATIONS, _LEAST_RUNS = 40, 8
+_HEAD_TRAINING: dict[str, Any] = {
+    "max_epochs": 60,
+    "learning_rate": 3e-3,
+    "weight_decay": 0.2,
+    "patience": 8,
+    "warmup_epochs": 1,
+    "average_epochs": 2,
+}
+_JOINT_TRAINING: dict[str, Any] = {
+    "batch_size": 16,
+    "max_epochs": 4,
+    "learning_rate": 1e-3,
+    "schedule": "cosine",
+    "warmup_epochs": 0.2,
+    "average_epochs": 0.3,
+}
 
 
 class HybridFit(NamedTuple):
@@ -141,8 +157,7 @@ def fit_hybrid_compressor(
         features = _all_features(model, rows, keys[2], np.arange(count))
         _adapt(keys[3], model.head, features[split[0]], theta[split[0]], labels[split[0]])
         data, validation = ((features[r], theta[r]) for r in split)
-        options = {"max_epochs": 60, "learning_rate": 3e-3, "weight_decay": 0.2, "patience": 8}
-        options |= {"warmup_epochs": 1, "average_epochs": 2, "validation_batch_size": len(split[1])}
+        options = _HEAD_TRAINING | {"validation_batch_size": len(split[1])}
         histories["head"] = train(keys[3], model.head, _head_loss, data, validation, **options)
     else:
         model, trained = nnx.clone(start), dict(start.config)["parameters"]
@@ -152,10 +167,8 @@ def fit_hybrid_compressor(
         require(reach < _MOST_REACH, "theta lies outside the range that start was trained on")
 
     before = nnx.clone(model)
-    options = {"batch_size": 16, "max_epochs": 4, "learning_rate": 1e-3, "schedule": "cosine"}
-    options |= {"warmup_epochs": 0.2, "average_epochs": 0.3} | training
     size, even = equal_batches(split[1], _VALIDATED_AT_ONCE)
-    options = {"validation_batch_size": size} | options
+    options = _JOINT_TRAINING | {"validation_batch_size": size} | training
     data, validation = ((r, theta[r]) for r in (split[0], even))
     histories["joint"] = train(keys[4], model, _loss, data, validation, context=rows, **options)
     # The two are judged on the same noise.

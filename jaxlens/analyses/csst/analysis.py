@@ -85,7 +85,7 @@ def run_csst(
     x, head = simulate(keys[5], mocks, parameters, summarise, label("the posteriors"))
     # The fixed summaries may also learn from the mocks that trained the Transformer.
     theta = np.concatenate([reused, parameters])[:, :2]
-    rows = {name: np.concatenate([x_reused, x[name]]) for name, x_reused in reused_x.items()}
+    rows: dict[str, Any] = {name: np.concatenate([reused_x[name], x[name]]) for name in reused_x}
     rows |= {n: LearntSummary(x[n], np.arange(len(reused))) for n in ("transformer", "hybrid")}
     test = np.arange(len(theta))[-size.test :]
     comparison = compare_summaries(
