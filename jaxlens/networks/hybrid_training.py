@@ -157,7 +157,7 @@ def fit_hybrid_compressor(
         features = _all_features(model, rows, keys[2], np.arange(count))
         _adapt(keys[3], model.head, features[split[0]], theta[split[0]], labels[split[0]])
         data, validation = ((features[r], theta[r]) for r in split)
-        options = _HEAD_TRAINING | {"validation_batch_size": len(split[1])}
+        options: dict[str, Any] = _HEAD_TRAINING | {"validation_batch_size": len(split[1])}
         histories["head"] = train(keys[3], model.head, _head_loss, data, validation, **options)
     else:
         model, trained = nnx.clone(start), dict(start.config)["parameters"]
