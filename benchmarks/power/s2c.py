@@ -1,6 +1,6 @@
 """Table 1 of *The Shear-to-Cosmology Paradigm I* (arXiv:2511.22851), with more baselines.
 
-`python -m benchmarks.power.s2c` takes about half an hour on two cores, and 16 GB.
+`python -m benchmarks.power.s2c` takes 25 minutes on two cores, and 17 GB.
 """
 
 import dataclasses
