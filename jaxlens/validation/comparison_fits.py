@@ -13,6 +13,7 @@ from jaxlens._arrays import Values, require, whole_number
 from jaxlens.inference import Prior, fit_npe
 from jaxlens.inference.calibration import finite_table
 from jaxlens.inference.design import unlike_prior
+from jaxlens.inference.sampling import in_threads
 from jaxlens.networks.data import as_row_mask, as_table, number_simulations, split_rows
 from jaxlens.validation._inputs import enough_groups
 from jaxlens.validation.comparison import Comparison, HeldOut, check_options, check_scoring
@@ -79,7 +80,7 @@ def compare_summaries(
         seeds: Trainings of each posterior.
         baseline: The name that gains are over; by default the first.
         fit: Called as `fit(key, theta, x, prior, groups)`: `fit_npe`, `fit_nle`, or a
-            `functools.partial` of one.
+            `functools.partial` of one. The calls share the cores, in threads.
         marginal: Indices of the parameters to score; by default all. See `calibrate`.
             It cannot be combined with `view`.
         view: Turns a fitted posterior into one over other variables, as
@@ -110,13 +111,19 @@ def compare_summaries(
         for name, runs in versions.items()
     }
 
-    posteriors: dict[str, list[Any]] = {name: [] for name in versions}
-    jobs = [(name, seed) for name in versions for seed in range(seeds)]
-    for name, seed in tqdm(jobs, "fitting posteriors", disable=not progress):
+    posteriors: dict[str, list[Any]] = {name: [None] * seeds for name in versions}
+
+    def fit_one(job: tuple[str, int]) -> None:
+        name, seed = job
         x, usable = versions[name][seed]
         rows, seed_key = usable & ~test, jax.random.fold_in(fit_key, seed)
         require(rows.any(), f"no rows of {name!r} are left to train its posterior")
-        posteriors[name].append(fit(seed_key, theta[rows], x[rows], prior, labels[rows]))
+        posteriors[name][seed] = fit(seed_key, theta[rows], x[rows], prior, labels[rows])
+        bar.update()
+
+    jobs = [(name, seed) for seed in range(seeds) for name in versions]
+    with tqdm(total=len(jobs), desc="fitting posteriors", disable=not progress) as bar:
+        in_threads(fit_one, jobs)
     tests = HeldOut(np.flatnonzero(test), theta[test], data)
     fitted = Comparison({}, test_labels, baseline, float(tolerance), posteriors, tests)
     return fitted.rescore(test_key, view=view, marginal=marginal, n_samples=int(n_samples))

@@ -140,6 +140,8 @@ def _transformer(key: Array, mocks: Mocks, size: Size, label: Callable) -> tuple
     parameters = draw_parameters(keys[0], size.training + size.validation)
     kept = parameters if size.keep_maps else parameters[:256]
     maps, fixed = simulate(keys[1], mocks, kept, halved, name)
+    # On the device, a whole epoch is one program, which reuses its memory.
+    maps = jax.device_put(maps)
     progress = bool(name) and "training the Transformer"
     return (
         *train_transformer(keys[2], mocks, size, parameters, maps, progress=progress),
