@@ -67,11 +67,11 @@ class Moments(eqx.Module):
             `(..., pair, bin, scale - 1)`.
     """
 
-    absolute: Float[Array, "*batch bin scale"]
-    second: Float[Array, "*batch pair scale"]
-    third: Float[Array, "*batch triple scale"]
-    fourth: Float[Array, "*batch bin scale"]
-    squeezed: Float[Array, "*batch pair bin scale-1"]
+    absolute: Float[Array, "... bin scale"]
+    second: Float[Array, "... pair scale"]
+    third: Float[Array, "... triple scale"]
+    fourth: Float[Array, "... bin scale"]
+    squeezed: Float[Array, "... pair bin scale-1"]
 
     @property
     def vector(self) -> Float[Array, "*batch feature"]:

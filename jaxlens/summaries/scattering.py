@@ -126,8 +126,8 @@ class Scattering(eqx.Module):
             ordered as `numpy.triu_indices(scales, 1)`.
     """
 
-    s1: Float[Array, "*batch bin scale"]
-    s2: Float[Array, "*batch bin pair"]
+    s1: Float[Array, "... bin scale"]
+    s2: Float[Array, "... bin pair"]
 
     @property
     def vector(self) -> Float[Array, "*batch feature"]:
