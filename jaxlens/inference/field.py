@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from jaxlens._arrays import Values, as_floating, require, whole_number
 from jaxlens.inference.field_latent import Observation, log_joint, observe, rough_log_likelihood
 from jaxlens.inference.field_model import FieldModel
-from jaxlens.inference.nuts import _BLOCK, Chains, _checked, _Walkers, _warm_up
+from jaxlens.inference.nuts import _BLOCK, Chains, _checked, _Walkers, _warm_up, nuts_transition
 from jaxlens.inference.prior import bound, from_quantiles, log_stretch, unbound
 from jaxlens.inference.quasi_random import unit_cube
 from jaxlens.lensing import shear_from_convergence
@@ -144,8 +144,6 @@ def _advance(
     seed: Array,
 ) -> tuple:
     """One block of transitions, with the thinned convergence and the number of gradients."""
-    from numpyro.infer.hmc import hmc
-
     prior, root = model.prior, jnp.linalg.cholesky(covariance)
 
     def potential(point: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -154,23 +152,13 @@ def _advance(
         density, kappa = log_joint(model, observation, theta, point[1])
         return log_stretch(prior, stretched) - prior.log_prob(theta) - density, kappa
 
-    begin, move = hmc(lambda point: potential(point)[0], algo="NUTS")
-
     def step(carry: tuple, keys: Array) -> tuple[tuple, Any]:
         points, log_step = carry
 
         def transition(chain: tuple) -> tuple:
-            state = begin(
-                chain[1],
-                num_warmup=0,
-                step_size=jnp.exp(log_step),
-                adapt_step_size=False,
-                adapt_mass_matrix=False,
-                trajectory_length=None,
-                max_tree_depth=max_tree_depth,
-                rng_key=chain[0],
+            state = nuts_transition(
+                lambda point: potential(point)[0], chain[1], chain[0], log_step, max_tree_depth
             )
-            state = move(state)
             return state.z, state.accept_prob, state.diverging, state.num_steps
 
         points, acceptance, *counts = jax.lax.map(transition, (keys, points))

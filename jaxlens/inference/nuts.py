@@ -290,26 +290,15 @@ def _advance(
     seed: Array,
 ) -> tuple[_Walkers, Array, Array, Array]:
     """One block of transitions: the last state, and each point, parameter and divergence."""
-    from numpyro.infer.hmc import hmc
     from numpyro.infer.util import ParamInfo
 
-    begin, move = hmc(lambda z: -_log_target(log_likelihood, prior, z, *arguments), algo="NUTS")
+    def potential(z: Array) -> Array:
+        return -_log_target(log_likelihood, prior, z, *arguments)
 
     def step(walkers: _Walkers, keys: Array) -> tuple[_Walkers, Any]:
         def transition(chain: tuple) -> tuple:
-            state = begin(
-                ParamInfo(*chain[1:]),
-                num_warmup=0,
-                step_size=jnp.exp(walkers.log_step),
-                inverse_mass_matrix=covariance,
-                adapt_step_size=False,
-                adapt_mass_matrix=False,
-                dense_mass=True,
-                trajectory_length=None,
-                max_tree_depth=max_tree_depth,
-                rng_key=chain[0],
-            )
-            state = move(state)
+            start = potential, ParamInfo(*chain[1:]), chain[0], walkers.log_step, max_tree_depth
+            state = nuts_transition(*start, inverse_mass_matrix=covariance, dense_mass=True)
             return state.z, state.potential_energy, state.z_grad, state.accept_prob, state.diverging
 
         each = jax.vmap(transition) if vectorise else partial(jax.lax.map, transition)
@@ -321,6 +310,27 @@ def _advance(
     walkers, path = jax.lax.scan(step, walkers, keys)
     points, diverged = path
     return walkers, points, bound(prior, points), diverged
+
+
+def nuts_transition(
+    potential: Any, point: Any, key: Array, log_step: Any, max_tree_depth: int, **mass: Any
+) -> Any:
+    """NumPyro's state after one transition, with nothing adapted."""
+    from numpyro.infer.hmc import hmc
+
+    begin, move = hmc(potential, algo="NUTS")
+    state = begin(
+        point,
+        num_warmup=0,
+        step_size=jnp.exp(log_step),
+        adapt_step_size=False,
+        adapt_mass_matrix=False,
+        trajectory_length=None,
+        max_tree_depth=max_tree_depth,
+        rng_key=key,
+        **mass,
+    )
+    return move(state)
 
 
 def _diagnose(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Complex, Float
 
 from jaxlens._arrays import Values, is_traced, require, whole_number
 from jaxlens.geometry import Geometry, Patch, Sphere
+from jaxlens.simulate.gaussian import safe_sqrt
 from jaxlens.summaries._grids import Grid, as_masked, coarsest_factor, flatten, summarise, times
 from jaxlens.summaries.bands import to_device
 
@@ -41,9 +42,7 @@ class _Morlets(eqx.Module):
         for axis in (-2, -1):  # Adding the aliases samples the fine map exactly.
             plane = functools.reduce(jnp.add, jnp.split(plane, self.grid.factor, axis))
         field = jax.lax.collapse(jnp.fft.ifft2(plane), -2)
-        power = field.real**2 + field.imag**2
-        # The root has no derivative at zero. NaN stays NaN.
-        return jnp.where(power == 0, 0, jnp.sqrt(jnp.where(power == 0, 1, power)))
+        return safe_sqrt(field.real**2 + field.imag**2)
 
 
 class _Needlet(eqx.Module):
