@@ -15,7 +15,8 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -26,6 +27,7 @@ from flax import nnx
 
 __all__ = [
     "Stored",
+    "atomic",
     "load",
     "load_module",
     "module_arrays",
@@ -78,11 +80,6 @@ def save(
         FileExistsError: The file exists and `overwrite` is false.
         ValueError: Something cannot be stored faithfully.
     """
-    path = Path(path)
-    if not overwrite and path.exists():
-        raise FileExistsError(f"{path} exists: pass overwrite=True to replace it")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     header = {
         "format": "jaxlens",
         "format_version": _FORMAT_VERSION,
@@ -91,20 +88,40 @@ def save(
         "arrays": list(arrays),
         "metadata": _as_json("metadata", metadata or {}),
     }
+    with atomic(path, overwrite=overwrite) as draft, zipfile.ZipFile(draft, "x") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
+        for name, value in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"arrays/{name}.npy"), "w", force_zip64=True) as file:
+                np.save(file, _as_portable(name, value), allow_pickle=False)
+
+
+@contextmanager
+def atomic(path: str | os.PathLike, *, overwrite: bool = False) -> Iterator[Path]:
+    """Yield the name of a draft to write, which becomes `path` in one step if the block succeeds.
+
+    A process that is killed leaves at most a hidden `.partial` file, which nothing reads.
+
+    Raises:
+        FileExistsError: The file exists and `overwrite` is false.
+    """
+    path = Path(path)
+    exists = FileExistsError(f"{path} exists: pass overwrite=True to replace it")
+    if not overwrite and path.exists():
+        raise exists
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with draft.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
-                for name, value in arrays.items():
-                    entry = zipfile.ZipInfo(f"arrays/{name}.npy")
-                    with archive.open(entry, "w", force_zip64=True) as member:
-                        np.save(member, _as_portable(name, value), allow_pickle=False)
-            file.flush()
+        yield draft
+        with draft.open("r+b") as file:
             os.fsync(file.fileno())
         if not overwrite:
-            # Claim the name, in case another process took it during the writing.
-            path.touch(exist_ok=False)
+            try:
+                # Unlike a rename, this fails if another process took the name meanwhile.
+                return os.link(draft, path)
+            except OSError:  # Some file systems have no links.
+                if path.exists():
+                    raise exists from None
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
