@@ -3,7 +3,7 @@
 A file is an uncompressed ZIP archive, which `numpy.load` also opens. It holds one
 `arrays/<name>.npy` for each array, little-endian, and `header.json`::
 
-    {"format": "jaxlens", "format_version": 1, "kind": "npe_posterior",
+    {"format": "jaxlens", "format_version": 1, "release": "0.1.0", "kind": "npe_posterior",
      "kind_version": 1, "arrays": ["<name>", ...], "metadata": {...}}
 
 `format_version` describes this container, and `kind_version` the meaning of the
@@ -11,8 +11,11 @@ contents of one kind of file. Every member has a checksum. No module path, devic
 date is recorded, so equal contents give equal bytes.
 """
 
+import functools
+import importlib.metadata
 import json
 import os
+import struct
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +31,7 @@ from flax import nnx
 __all__ = [
     "Stored",
     "atomic",
+    "describe",
     "load",
     "load_module",
     "module_arrays",
@@ -54,6 +58,21 @@ class Stored(NamedTuple):
     arrays: dict[str, np.ndarray]
     metadata: dict[str, Any]
     version: int
+
+
+class Located(NamedTuple):
+    """Where the C-ordered values of an array start in its file, and its checksum."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    checksum: int
+
+
+@functools.cache
+def release() -> str:
+    """The version of jaxlens."""
+    return importlib.metadata.version("jaxlens-wl")
 
 
 def save(
@@ -83,10 +102,11 @@ def save(
     header = {
         "format": "jaxlens",
         "format_version": _FORMAT_VERSION,
+        "release": release(),
         "kind": kind,
         "kind_version": version,
         "arrays": list(arrays),
-        "metadata": _as_json("metadata", metadata or {}),
+        "metadata": as_json("metadata", metadata or {}),
     }
     with atomic(path, overwrite=overwrite) as draft, zipfile.ZipFile(draft, "x") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
@@ -138,14 +158,52 @@ def load(path: str | os.PathLike, kind: str, *, version: int = 1) -> Stored:
     Raises:
         ValueError: The file is damaged, foreign, of another kind or too new.
     """
+    with _opened(path, kind, version) as (archive, header):
+        arrays = {name: _read_array(archive, name) for name in header["arrays"]}
+        return Stored(arrays, header["metadata"], header["kind_version"])
+
+
+def describe(path: str | os.PathLike) -> dict[str, Any]:
+    """The header of any jaxlens file: its `kind`, the `release` that wrote it, its `metadata`."""
+    with _opened(path) as (_, header):
+        return header
+
+
+def locate(path: str | os.PathLike, kind: str, *, version: int = 1) -> dict[str, Located]:
+    """Find the arrays of a file without reading them, for those who read a few rows at a time."""
+    found = {}
+    with _opened(path, kind, version) as (archive, header):
+        file: Any = archive.fp
+        for name in header["arrays"]:
+            member = archive.getinfo(f"arrays/{name}.npy")
+            # A ZIP member starts with 26 bytes, the lengths of two fields, and those fields.
+            file.seek(member.header_offset + 26)
+            file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            found[name] = Located(file.tell(), shape, dtype, member.CRC)
+    return found
+
+
+def verify(path: str | os.PathLike, name: str) -> None:
+    """Raise unless an array matches its checksum. It is read in pieces."""
+    with _opened(path) as (archive, _), archive.open(f"arrays/{name}.npy") as member:
+        while member.read(2**22):
+            pass
+
+
+@contextmanager
+def _opened(
+    path: str | os.PathLike, kind: str | None = None, version: int = 1
+) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     with Path(path).open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 header = json.loads(archive.read(_HEADER))
                 problem = _problem(header, kind, version)
                 if problem is None:
-                    arrays = {name: _read_array(archive, name) for name in header["arrays"]}
-                    return Stored(arrays, header["metadata"], header["kind_version"])
+                    yield archive, header
+                    return
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is truncated, damaged or not a jaxlens file: {error}"
@@ -212,12 +270,15 @@ def save_module(
     *,
     version: int = 1,
     overwrite: bool = False,
+    metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Save a model's variables with `config`, the keyword arguments that construct it.
 
-    `config` leaves out `rngs`. The other arguments are those of `save`.
+    `config` leaves out `rngs`. `metadata` is stored under "user". The other arguments are
+    those of `save`.
     """
-    save(path, kind, module_arrays(model), {"config": config}, version=version, overwrite=overwrite)
+    entries = {"config": config} | ({"user": metadata} if metadata else {})
+    save(path, kind, module_arrays(model), entries, version=version, overwrite=overwrite)
 
 
 def load_module(
@@ -232,13 +293,15 @@ def load_module(
     return restore_module(lambda: constructor(**config, rngs=nnx.Rngs(0)), stored.arrays)
 
 
-def _problem(header: Any, kind: str, version: int) -> str | None:
+def _problem(header: Any, kind: str | None, version: int) -> str | None:
     """Why a file with this header cannot be read, if it cannot."""
     newer = "was written by a newer jaxlens ({} version {}; this one reads up to {}): upgrade"
     if header["format"] != "jaxlens":
         return "is not a jaxlens file"
     if header["format_version"] > _FORMAT_VERSION:
         return newer.format("format", header["format_version"], _FORMAT_VERSION)
+    if kind is None:
+        return None
     if header["kind"] != kind:
         return f"is of kind {header['kind']!r}, not {kind!r}"
     if header["kind_version"] > version:
@@ -258,16 +321,17 @@ def _as_portable(name: str, value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind not in "biufc" or np.ma.is_masked(value):
         raise ValueError(f"arrays[{name!r}] must hold plain, unmasked numbers, not {array.dtype}")
-    return array.astype(array.dtype.newbyteorder("<"), copy=False)
+    return array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
 
 
-def _as_json(name: str, value: Any) -> Any:
+def as_json(name: str, value: Any) -> Any:
+    """`value` as it will be read back from a header."""
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         value = value.tolist()
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _as_json(f"{name}[{key!r}]", item) for key, item in value.items()}
+        return {key: as_json(f"{name}[{key!r}]", item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_json(name, item) for item in value]
+        return [as_json(name, item) for item in value]
     if isinstance(value, str | int | None) or (isinstance(value, float) and np.isfinite(value)):
         return value
     raise ValueError(f"{name} must be finite numbers, text, lists or text-keyed dicts: {value!r}")
