@@ -8,6 +8,7 @@ from jaxlens.inference.calibration import (
     gaussian_pit,
     pit,
 )
+from jaxlens.inference.design_density import design_prior
 from jaxlens.inference.field import FieldSamples, sample_field
 from jaxlens.inference.field_exact import GaussianFieldPosterior
 from jaxlens.inference.field_fisher import gaussian_field_fisher
@@ -44,6 +45,7 @@ __all__ = [
     "Prior",
     "SummaryFisher",
     "calibrate",
+    "design_prior",
     "field_numpyro_model",
     "figure_of_merit",
     "fine_tune_npe",

@@ -8,13 +8,19 @@ import jax
 import numpy as np
 
 from jaxlens._arrays import Values, require
-from jaxlens.inference.prior import Prior, factors, to_quantiles
+from jaxlens.inference.prior import Prior, factors, from_quantiles, to_quantiles
+from jaxlens.inference.quasi_random import unit_cube
 from jaxlens.networks.data import as_table, number_simulations
 
 #: Departures from the prior are refused beyond this many standard errors. Chance exceeds it
 #: less than once in a million for each parameter.
 _SIGNIFICANCE = 5.5
-_REMEDIES = "give the distribution that it was drawn from as proposal, or use fit_nle"
+#: The share of a prior that may lie where a fitted proposal has no simulations.
+_MOST_UNCOVERED = 0.03
+_REMEDIES = (
+    "give the distribution that it was drawn from as proposal, fit one with design_prior, or use "
+    "fit_nle"
+)
 
 
 class Simulations(NamedTuple):
@@ -59,6 +65,13 @@ def prepare_simulations(
     else:
         require(inside.any(), "theta lies outside the prior in every row")
         weights = _importance_weights(theta, inside, prior, proposal)
+    source = [prior] if proposal is None else factors(proposal)
+    if any(isinstance(block, Prior) and block.mixture is not None for block in source):
+        # A design's density is that of its distinct points, however often each was simulated.
+        points = number_simulations(None, theta)
+        weights = weights / np.bincount(points)[points]
+        if proposal is not None:
+            _require_cover(prior, Prior.from_numpyro(proposal), len(np.unique(labels)))
     given = None if groups is None else labels[inside]
     _compare_with_prior(theta[inside], weights[inside], prior, given, proposal is not None)
 
@@ -87,20 +100,43 @@ def _importance_weights(
 ) -> np.ndarray:
     """Prior over proposal, up to a constant."""
     blocks = factors(proposal)
-    if not all(hasattr(block, "support") for block in blocks):
-        raise ValueError(f"proposal must be a NumPyro distribution or a list of them: {proposal!r}")
-    shapes = [block.shape() or (1,) for block in blocks]
+    if not all(isinstance(block, Prior) or hasattr(block, "support") for block in blocks):
+        raise ValueError(
+            f"proposal must be a NumPyro distribution, a Prior, or a list of them: {proposal!r}"
+        )
+    shapes = [(b.dimensions,) if isinstance(b, Prior) else b.shape() or (1,) for b in blocks]
     if any(len(shape) > 1 for shape in shapes) or np.sum(shapes) != prior.dimensions:
         raise ValueError(f"proposal must describe {prior.dimensions} parameters, not {shapes}")
 
     log_ratio = np.asarray(prior.log_prob(np.clip(theta, prior.low, prior.high)), float)
     for block, columns in zip(blocks, np.split(theta, np.cumsum(shapes)[:-1], axis=1), strict=True):
-        values = jax.device_put(columns.reshape(-1, *block.shape()))
-        with jax.numpy_rank_promotion("allow"):
-            require(block.support(values), "theta lies outside the proposal")
-            log_ratio -= np.reshape(block.log_prob(values), (len(theta), -1)).sum(axis=1)
+        log_ratio -= _log_proposal(block, columns)
     require(np.isfinite(log_ratio[inside]), "proposal must have a finite density at every theta")
     return np.exp(np.where(inside, log_ratio - log_ratio[inside].max(), -np.inf))
+
+
+def _log_proposal(block: Any, theta: np.ndarray) -> np.ndarray:
+    if isinstance(block, Prior):
+        density = np.asarray(block.log_prob(theta))
+        require(density > -np.inf, "theta lies outside the proposal")
+        return density
+    values = jax.device_put(theta.reshape(-1, *block.shape()))
+    with jax.numpy_rank_promotion("allow"):
+        require(block.support(values), "theta lies outside the proposal")
+        return np.asarray(block.log_prob(values)).reshape(len(theta), -1).sum(axis=1)
+
+
+def _require_cover(prior: Prior, proposal: Prior, simulations: int) -> None:
+    """Raise if much of the prior lies where the proposal expects not even one simulation."""
+    draws = from_quantiles(prior, unit_cube(np.random.default_rng(0), 4096, prior.dimensions))
+    ratios = np.exp(np.asarray(proposal.log_prob(draws), float) - np.asarray(prior.log_prob(draws)))
+    expected = simulations * np.cumsum(np.sort(ratios)) / len(draws)
+    uncovered = np.mean(expected < 1)
+    require(
+        uncovered < _MOST_UNCOVERED + 1 / simulations,
+        f"the design does not cover the prior: {uncovered:.0%} of it lies where no simulation is "
+        "expected, and weights cannot make up for that. Narrow the prior, or use the design's own",
+    )
 
 
 def _compare_with_prior(
@@ -130,10 +166,17 @@ def _compare_with_prior(
 
 
 def unlike_prior(
-    theta: np.ndarray, shares: np.ndarray, prior: Prior, groups: Values | None
+    theta: np.ndarray,
+    shares: np.ndarray,
+    prior: Prior,
+    groups: Values | None,
+    significance: float = _SIGNIFICANCE,
 ) -> list[int]:
     """The columns whose marginals (Kolmogorov's test) or correlations are not the prior's."""
-    quantiles, labels = to_quantiles(prior, theta), number_simulations(groups, theta)
+    # Parameters that a simulation's rows share go first, so that their quantiles are shared too.
+    values = np.array([len(np.unique(column)) for column in theta.T])
+    quantiles = to_quantiles(prior, theta, np.argsort(values > 0.9 * values.max(), kind="stable"))
+    labels = number_simulations(groups, theta)
     gridded = [_is_evenly_spaced(column) for column in theta.T]
     if groups is None and all(gridded):
         labels = np.arange(len(theta))
@@ -146,8 +189,8 @@ def unlike_prior(
     for pair in map(list, itertools.combinations(range(theta.shape[1]), 2)):
         departures[pair] = np.maximum(departures[pair], _correlation(quantiles[:, pair], shares))
     # A few values among many rows are too coarse, whatever their distribution.
-    coarse = [len(np.unique(column)) < min(8, (labels.max() + 1) / 10) for column in theta.T]
-    return np.flatnonzero((departures > _SIGNIFICANCE) | coarse).tolist()
+    coarse = values < min(8, (labels.max() + 1) / 10)
+    return np.flatnonzero((departures > significance) | coarse).tolist()
 
 
 def _is_evenly_spaced(values: np.ndarray) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
 from jaxlens._arrays import Values, require
@@ -15,7 +14,7 @@ from jaxlens.inference.calibration import finite_table, standard_error
 from jaxlens.inference.design import Simulations, prepare_simulations
 from jaxlens.inference.domain_gap import about_mocks, corrected_mocks
 from jaxlens.inference.npe import fit_posterior
-from jaxlens.inference.posterior import NeuralPosterior
+from jaxlens.inference.posterior import NeuralPosterior, to_noise
 from jaxlens.inference.prior import to_quantiles, unbound
 from jaxlens.networks.data import host_rng, number_simulations
 
@@ -175,7 +174,7 @@ def _test(
     from scipy.spatial import KDTree
 
     both = np.vstack([mocks.theta, theta]), np.vstack([mocks.x, x]).astype(mocks.x.dtype)
-    squares, log_volume = map(np.asarray, _noise(*posterior._without_history(), *both))
+    squares, log_volume = map(np.asarray, _noise(posterior._without_history(), *both))
     usual, quantiles = squares[: -len(x)], to_quantiles(posterior.prior, both[0])
     count = min(_NEIGHBOURS, len(usual) // 4)
     nearest = KDTree(quantiles[: -len(x)]).query(quantiles[-len(x) :], count)[1]
@@ -206,10 +205,6 @@ def _condition(conditioning: Any, x: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _noise(
-    flow: Any, prior: Any, conditioning: Any, widening: Array, theta: Array, x: Array
-) -> tuple[Array, Array]:
-    condition, mean = conditioning(x)
-    root, offsets = conditioning.root, unbound(prior, theta) - mean
-    noise, log_det = flow.to_noise(solve_triangular(root, offsets.T, lower=True).T, condition)
-    return jnp.mean((noise / widening) ** 2, 1), jnp.log(widening * jnp.diag(root)).sum() - log_det
+def _noise(parts: tuple, theta: Array, x: Array) -> tuple[Array, Array]:
+    noise, log_det = to_noise(parts, unbound(parts[1], theta), x)
+    return jnp.mean(noise**2, axis=1), -log_det

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -22,7 +22,13 @@ from jaxlens.inference.posterior import (
     AbstractPosterior,
     OutOfRangeWarning,
 )
-from jaxlens.inference.prior import Prior, from_quantiles
+from jaxlens.inference.prior import (
+    NEWEST_VERSION,
+    Prior,
+    from_quantiles,
+    read_prior,
+    stored_version,
+)
 from jaxlens.inference.quasi_random import unit_cube
 from jaxlens.inference.region import Region, excludes
 from jaxlens.inference.sampling import ConvergenceError, ConvergenceWarning, in_threads
@@ -194,19 +200,30 @@ class LikelihoodPosterior(AbstractPosterior):
         """The posterior from one member alone: the ensemble with all its weight on that one."""
         return replace(self, weights=np.eye(len(self.weights), dtype=self.weights.dtype)[index])
 
-    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
+    def save(
+        self,
+        path: str | os.PathLike,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write everything, prior and scaling included, in the format of `jaxlens.storage`.
+
+        `metadata` holds JSON values, such as the parameters' names, seeds and configuration. It
+        is stored under "user" in the file's own.
+        """
         arrays = storage.module_arrays(self.networks, "networks/")
         arrays |= field_arrays(self, "weights", "baseline", "prior", "design", "region")
         arrays |= field_arrays(self, "x_range", "history")
         (density,) = (name for name, kind in DENSITIES.items() if isinstance(self.networks, kind))
-        metadata = {"density": density, "config": self.networks.config}
-        storage.save(path, _KIND, arrays, metadata, overwrite=overwrite)
+        header = {"density": density, "config": self.networks.config, "user": metadata or {}}
+        version = stored_version(self.prior)
+        storage.save(path, _KIND, arrays, header, version=version, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "LikelihoodPosterior":
         """Read a file written by `save`."""
-        arrays, metadata, _ = storage.load(path, _KIND)
+        arrays, metadata, version = storage.load(path, _KIND, version=NEWEST_VERSION)
         read, members = partial(read_field, arrays), len(arrays["weights"])
 
         def build() -> Any:
@@ -219,7 +236,7 @@ class LikelihoodPosterior(AbstractPosterior):
             storage.restore_module(build, arrays, "networks/"),
             arrays["weights"],
             read(Baseline, "baseline", **scalings),
-            read(Prior, "prior"),
+            read_prior(arrays, version),
             arrays["design"],
             read(Region, "region"),
             arrays["x_range"],

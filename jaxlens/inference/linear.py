@@ -1,6 +1,7 @@
 """Linear compression to one summary for each parameter: CCA and MOPED."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -70,11 +71,21 @@ class LinearCompressor(eqx.Module):
         require_unseen(self, x)
         return map_batches(lambda batch, _: self(batch), x, rows_at_once(x))
 
-    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write everything in the format of `jaxlens.storage`."""
+    def save(
+        self,
+        path: str | os.PathLike,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write everything in the format of `jaxlens.storage`.
+
+        `metadata` holds JSON values, such as the parameters' names, seeds and configuration. It
+        is stored under "user" in the file's own.
+        """
         arrays = storage.field_arrays(self, "scaling", "projection", "correlations", "fingerprints")
-        metadata = {"half_precision": self.half_precision}
-        storage.save(path, _KIND, arrays, metadata, overwrite=overwrite)
+        header = {"half_precision": self.half_precision, "user": metadata or {}}
+        storage.save(path, _KIND, arrays, header, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "LinearCompressor":

@@ -1,6 +1,7 @@
 """The density of a subset of the parameters, for `calibrate`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import require
-from jaxlens.inference.prior import Prior
+from jaxlens.inference.prior import Prior, unbound
+from jaxlens.inference.prior_mixture import log_excess
 
 
 def as_subset(name: str, indices: Sequence[int] | np.ndarray, dimensions: int) -> list[int]:
@@ -66,6 +68,9 @@ def marginal_log_prior(theta: np.ndarray, keep: list[int], prior: Prior) -> np.n
     """The log prior density of the parameters in `keep`, at each row of `theta`."""
     from scipy.special import logsumexp
 
+    if prior.mixture is not None:
+        excess = log_excess(prior.mixture.select(keep), np.asarray(unbound(prior, theta))[:, keep])
+        return marginal_log_prior(theta, keep, replace(prior, mixture=None)) + np.asarray(excess)
     low, high, centre, whitening = (
         np.asarray(a, float) for a in (prior.low, prior.high, prior.centre, prior.whitening)
     )

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,7 +16,16 @@ from jaxtyping import Array, Float
 from jaxlens import storage
 from jaxlens._arrays import Values, as_floating, is_traced, require, whole_number
 from jaxlens.inference.conditioning import Conditioning
-from jaxlens.inference.prior import Prior, bound, is_outside, log_stretch, unbound
+from jaxlens.inference.prior import (
+    NEWEST_VERSION,
+    Prior,
+    bound,
+    is_outside,
+    log_stretch,
+    read_prior,
+    stored_version,
+    unbound,
+)
 from jaxlens.networks import Flow, History, Standardiser
 from jaxlens.networks.flows import normal_log_prob
 from jaxlens.storage import field_arrays, read_field
@@ -130,23 +140,37 @@ class NeuralPosterior(AbstractPosterior):
         theta, x = self._paired(theta, self._observation(x_observed))
         return _log_prob(self._without_history(), theta, x)
 
-    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write everything, prior and scaling included, in the format of `jaxlens.storage`."""
+    def save(
+        self,
+        path: str | os.PathLike,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write everything, prior and scaling included, in the format of `jaxlens.storage`.
+
+        `metadata` holds JSON values, such as the parameters' names, seeds and configuration. It
+        is stored under "user" in the file's own.
+        """
         arrays = storage.module_arrays(self.flow, "flow/")
         arrays |= field_arrays(self, "prior", "conditioning", "widening", "x_range", "history")
-        storage.save(path, _KIND, arrays, {"flow": self.flow.config}, overwrite=overwrite)
+        header, version = (
+            {"flow": self.flow.config, "user": metadata or {}},
+            stored_version(self.prior),
+        )
+        storage.save(path, _KIND, arrays, header, version=version, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "NeuralPosterior":
         """Read a file written by `save`."""
-        arrays, metadata, _ = storage.load(path, _KIND)
+        arrays, metadata, version = storage.load(path, _KIND, version=NEWEST_VERSION)
         read = partial(read_field, arrays)
         scaling = read(Standardiser, "conditioning/scaling")
         return cls(
             storage.restore_module(
                 lambda: Flow(**metadata["flow"], rngs=nnx.Rngs(0)), arrays, "flow/"
             ),
-            read(Prior, "prior"),
+            read_prior(arrays, version),
             read(Conditioning, "conditioning", scaling=scaling),
             arrays["widening"],
             arrays["x_range"],
@@ -166,13 +190,16 @@ def _condition(conditioning: Conditioning, x: Array) -> tuple[Array, Array]:
     return conditioning(x + jnp.where(jnp.isfinite(x), 0, jnp.nan))
 
 
-def _log_density(parts: _Parts, stretched: Array, noise: Array, log_det: Array) -> Array:
-    _, prior, conditioning, widening = parts
-    log_volume = jnp.log(widening * jnp.diag(conditioning.root)).sum()
+def _log_volume(parts: _Parts) -> Array:
+    *_, conditioning, widening = parts
+    return jnp.log(widening * jnp.diag(conditioning.root)).sum()
+
+
+def _log_density(prior: Prior, stretched: Array, noise: Array, log_det: Array) -> Array:
     flow_density, stretch = jnp.broadcast_arrays(
         normal_log_prob(noise) + log_det, log_stretch(prior, stretched)
     )
-    return flow_density + stretch - log_volume
+    return flow_density + stretch
 
 
 @partial(jax.jit, static_argnums=3)
@@ -182,21 +209,28 @@ def _sample(parts: _Parts, key: Array, x: Array, n: int) -> tuple[Array, Array]:
     noise = jax.random.normal(key, (*x.shape[:-1], n, flow.dimensions), mean.dtype)
     values, log_det = flow.from_noise(widening * noise, condition)
     stretched = mean + jnp.matmul(values, conditioning.root.T, precision="highest")
-    return bound(prior, stretched), _log_density(parts, stretched, noise, -log_det)
+    density = _log_density(prior, stretched, noise, -log_det - _log_volume(parts))
+    return bound(prior, stretched), density
 
 
-@jax.jit
-def _log_prob(parts: _Parts, theta: Array, x: Array) -> Array:
-    flow, prior, conditioning, widening = parts
+def to_noise(parts: _Parts, stretched: Array, x: Array) -> tuple[Array, Array]:
+    """The standard normal behind stretched parameters, and the log-determinant of that map."""
+    flow, _, conditioning, widening = parts
     condition, mean = _condition(conditioning, x)
-    stretched = unbound(prior, theta)
     offsets = jnp.subtract(*jnp.broadcast_arrays(stretched, mean))
     columns = offsets.reshape(-1, flow.dimensions).T
     root = conditioning.root.astype(columns.dtype)
     values = jax.lax.linalg.triangular_solve(root, columns, left_side=True, lower=True)
     noise, log_det = flow.to_noise(values.T.reshape(offsets.shape), condition)
-    density = _log_density(parts, stretched, noise / widening, log_det)
+    return noise / widening, log_det - _log_volume(parts)
+
+
+@jax.jit
+def _log_prob(parts: _Parts, theta: Array, x: Array) -> Array:
+    prior = parts[1]
+    stretched = unbound(prior, theta)
+    density = _log_density(prior, stretched, *to_noise(parts, stretched, x))
     excluded = jnp.logical_and(
-        *jnp.broadcast_arrays(is_outside(prior, theta), jnp.isfinite(mean[..., 0]))
+        *jnp.broadcast_arrays(is_outside(prior, theta), jnp.isfinite(x).all(axis=-1))
     )
     return jnp.where(excluded, -jnp.inf, density)

@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens._arrays import Values, as_floating, require
+from jaxlens._arrays import Values, as_floating, require, whole_number
+from jaxlens.inference.prior_mixture import PriorMixture, log_excess
+from jaxlens.networks.data import host_rng
+from jaxlens.storage import read_field
 
 
 class Prior(eqx.Module):
     """A Gaussian cut to a box; uniform and normal priors are its limits.
 
     The density is `exp(log_norm - |whitening (theta - centre)|^2 / 2)` between `low` and
-    `high`, edges included. Build one with `from_numpyro`.
+    `high`, edges included. Build one with `from_numpyro`, or fit one to a suite of simulations
+    with `design_prior`.
 
     Attributes:
         low: The lower edges, or -inf.
@@ -25,6 +29,7 @@ class Prior(eqx.Module):
         centre: The peak of the Gaussian.
         whitening: The inverse Cholesky factor of its covariance; zero where it is flat.
         log_norm: The log density at `centre`.
+        mixture: After `design_prior`, what multiplies that density; otherwise None.
     """
 
     low: np.ndarray | Array
@@ -32,21 +37,31 @@ class Prior(eqx.Module):
     centre: np.ndarray | Array
     whitening: np.ndarray | Array
     log_norm: np.ndarray | Array
+    mixture: PriorMixture | None = None
 
     @classmethod
     def from_numpyro(cls, prior: Any) -> "Prior":
         """Convert a NumPyro distribution, or a list of them for consecutive parameters.
 
         Each is a `Uniform`, `Normal`, `MultivariateNormal`, or `TruncatedNormal` with both
-        edges, with or without `to_event` and `expand`. A `Prior` is returned as it is.
+        edges, with or without `to_event` and `expand`. A `Prior` is returned as it is, and a
+        list may hold one result of `design_prior`.
         """
         from scipy.linalg import block_diag
 
         if isinstance(prior, cls):
             return prior
-        low, high, centre, whitening, log_norm = zip(*map(_describe, factors(prior)), strict=True)
-        edges = np.concatenate(low), np.concatenate(high)
-        return cls(*edges, np.concatenate(centre), block_diag(*whitening), np.array(sum(log_norm)))
+        blocks = factors(prior)
+        low, high, centre, whitening, log_norm = zip(*map(_describe, blocks), strict=True)
+        starts = np.cumsum([0, *map(len, low)]).tolist()
+        mixtures = [
+            block.mixture.embed(start, starts[-1])
+            for block, start in zip(blocks, starts, strict=False)
+            if isinstance(block, cls) and block.mixture is not None
+        ]
+        require(len(mixtures) < 2, "prior may hold only one design_prior: fit them together")
+        low, high, centre = map(np.concatenate, (low, high, centre))
+        return cls(low, high, centre, block_diag(*whitening), np.array(sum(log_norm)), *mixtures)
 
     @property
     def dimensions(self) -> int:
@@ -56,6 +71,11 @@ class Prior(eqx.Module):
     def log_prob(self, theta: Values) -> Float[Array, "..."]:
         """The normalised log density of `theta` (..., parameter); -inf outside the box."""
         return _log_prob(self, self.as_parameters(theta))
+
+    def sample(self, key: Array, n: int | np.integer) -> Float[np.ndarray, "n parameter"]:
+        """Draw `n` independent rows in float64. This runs on the host, so it cannot be traced."""
+        quantiles = host_rng(key).uniform(2.0**-53, 1, (whole_number("n", n), self.dimensions))
+        return from_quantiles(self, quantiles)
 
     def as_parameters(self, theta: Values) -> Any:
         """Convert `theta`, checking its last axis. A lone parameter may be a scalar."""
@@ -67,6 +87,21 @@ class Prior(eqx.Module):
                 f"its last axis, not {array.dtype} of shape {array.shape}"
             )
         return array
+
+
+#: Stored posteriors whose prior has a mixture are of this version, and the others of version 1.
+NEWEST_VERSION = 2
+
+
+def stored_version(prior: Prior) -> int:
+    """The oldest version of a posterior's file whose readers understand this prior."""
+    return 1 if prior.mixture is None else NEWEST_VERSION
+
+
+def read_prior(arrays: dict[str, np.ndarray], version: int) -> Prior:
+    """The prior among the arrays of a stored posterior."""
+    mixture = None if version == 1 else read_field(arrays, PriorMixture, "prior/mixture")
+    return read_field(arrays, Prior, "prior", mixture=mixture)
 
 
 def factors(distribution: Any) -> Sequence[Any]:
@@ -81,7 +116,8 @@ def _describe(distribution: Any) -> tuple[Any, ...]:
     import numpyro.distributions as dist
     from scipy.stats import truncnorm
 
-    base = distribution
+    if isinstance(base := distribution, Prior):
+        return base.low, base.high, base.centre, base.whitening, base.log_norm
     while isinstance(base, dist.Independent | dist.ExpandedDistribution):
         base = base.base_dist
     truncated = isinstance(base, dist.TwoSidedTruncatedDistribution)
@@ -135,16 +171,25 @@ def _independent_parts(prior: Prior) -> tuple[np.ndarray, np.ndarray, list[Any]]
     return centre, matrix, parts
 
 
-def to_quantiles(prior: Prior, theta: np.ndarray) -> np.ndarray:
-    """Numbers that are independent and uniform on (0, 1), if the rows follow the prior."""
+def to_quantiles(prior: Prior, theta: np.ndarray, order: np.ndarray | None = None) -> np.ndarray:
+    """Numbers that are independent and uniform on (0, 1), if the rows follow the prior.
+
+    Under a mixture, each depends on its own parameter and on those before it in `order`.
+    """
     centre, matrix, parts = _independent_parts(prior)
     white = matrix @ (theta - centre).T
-    return np.column_stack([part.cdf(row) for part, row in zip(parts, white, strict=True)])
+    quantiles = np.column_stack([part.cdf(row) for part, row in zip(parts, white, strict=True)])
+    if prior.mixture is not None:
+        order = np.arange(prior.dimensions) if order is None else order
+        quantiles[:, order] = prior.mixture.select(order).to_quantiles(quantiles[:, order])
+    return quantiles
 
 
 def from_quantiles(prior: Prior, quantiles: np.ndarray) -> np.ndarray:
     """The inverse of `to_quantiles`."""
     centre, matrix, parts = _independent_parts(prior)
+    if prior.mixture is not None:
+        quantiles = prior.mixture.from_quantiles(quantiles)
     white = [part.ppf(row) for part, row in zip(parts, quantiles.T, strict=True)]
     return centre + np.linalg.solve(matrix, np.array(white)).T
 
@@ -168,8 +213,10 @@ def is_outside(prior: Prior, theta: Array) -> Array:
 def _log_prob(prior: Prior, theta: Array) -> Array:
     offset = theta - jnp.broadcast_to(prior.centre, theta.shape)
     white = jnp.matmul(offset, prior.whitening.T, precision="highest")
-    density = (prior.log_norm - (white**2).sum(-1) / 2).astype(theta.dtype)
-    return jnp.where(is_outside(prior, theta), -jnp.inf, density)
+    density = prior.log_norm - (white**2).sum(-1) / 2
+    if prior.mixture is not None:
+        density += log_excess(prior.mixture, unbound(prior, theta))
+    return jnp.where(is_outside(prior, theta), -jnp.inf, density.astype(theta.dtype))
 
 
 @jax.jit

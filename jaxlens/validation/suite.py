@@ -39,6 +39,7 @@ def validate(
     *,
     names: Sequence[str],
     groups: Values | None = None,
+    design: Any = None,
     observed: Values | None = None,
     baseline: Values | None = None,
     systematics: Mapping[str, Values] | None = None,
@@ -62,6 +63,10 @@ def validate(
         x: Their data, which neither the posterior nor its compressor has seen, (row, feature).
         names: The name of each parameter.
         groups: The simulation behind each row. By default, rows with equal `theta` are one.
+        design: The distribution that `theta` follows, if not the prior: usually the result of
+            `design_prior`. The held-out mocks are then tested with `posterior.with_prior(design)`,
+            which tests the likelihood wherever they lie, even outside the prior. The observation,
+            the members and the systematics keep the posterior's own prior.
         observed: The observation, (feature,).
         baseline: Data of clean mocks of one cosmology, (row, feature).
         systematics: For each name, data of the same mocks with a contamination.
@@ -77,14 +82,19 @@ def validate(
     theta, x = finite_table("theta", theta), finite_table("x", x)
     dimensions, features = theta.shape[1], x.shape[1]
     names, keep = as_names(names, dimensions), shifts.as_plane(plane, dimensions)
-    labels, prior = enough_groups(groups, theta), posterior.prior
-    suspects = unlike_prior(
-        prior.as_parameters(theta), np.full(len(theta), 1 / len(theta)), prior, groups
+    require(
+        design is None or hasattr(posterior, "with_prior"),
+        "design needs a posterior whose prior can be changed, as that of fit_nle. To test one "
+        "of fit_npe on such runs, train it with the design as its prior",
     )
+    tested = posterior if design is None else posterior.with_prior(design)
+    labels, prior = enough_groups(groups, theta), posterior.prior
+    shares = np.full(len(theta), 1 / len(theta))
+    suspects = unlike_prior(prior.as_parameters(theta), shares, tested.prior, groups)
     require(
         not suspects,
         f"theta does not follow the posterior's prior (columns {suspects}), so no test of "
-        "coverage would mean anything: simulate from that prior",
+        "coverage would mean anything: simulate from that prior, or see design_prior",
     )
     fiducial = as_vector("fiducial", theta.mean(0) if fiducial is None else fiducial, dimensions)
     data = None if observed is None else as_vector("observed", observed, features)
@@ -95,9 +105,9 @@ def validate(
     if baseline is not None and systematics:
         clean = shifts.mean_data("baseline", baseline, features)[None]
         contaminated = shifts.systematic_shifts(key, posterior, clean, systematics, plane=keep)
-    held_out = calibrate(held_key, posterior, theta, x, n_samples, labels, marginal=keep)
+    held_out = calibrate(held_key, tested, theta, x, n_samples, labels, marginal=keep)
     tarp = tarp_coverage(tarp_key, theta, held_out.samples, x, groups=labels)
-    mean_mock = shifts.mean_mock_shift(key, posterior, theta, x, plane=keep)
+    mean_mock = shifts.mean_mock_shift(key, tested, theta, x, plane=keep)
     members = []
     if shifts.count_members(posterior) > 1:
         where = shifts.mean_data("x", x) if data is None else data
