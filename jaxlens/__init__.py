@@ -11,6 +11,7 @@ from jaxlens import (
     lensing,
     networks,
     plot,
+    production,
     simulate,
     storage,
     summaries,
@@ -22,6 +23,7 @@ from jaxlens.geometry import *
 from jaxlens.inference import *
 from jaxlens.lensing import *
 from jaxlens.networks import *
+from jaxlens.production import *
 from jaxlens.simulate import *
 from jaxlens.summaries import *
 from jaxlens.survey import *
@@ -36,4 +38,5 @@ __all__ += survey.__all__
 __all__ += summaries.__all__
 __all__ += networks.__all__
 __all__ += inference.__all__
+__all__ += production.__all__
 __all__ += validation.__all__

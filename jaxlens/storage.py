@@ -19,7 +19,7 @@ import struct
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -144,6 +144,52 @@ def atomic(path: str | os.PathLike, *, overwrite: bool = False) -> Iterator[Path
                     raise exists from None
         draft.replace(path)
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def claim_folder(
+    path: Path, kind: str, arrays: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> Stored:
+    """`save` the file that says what a folder's job is, or check that it says the same already.
+
+    Several processes may do so at once. Arrays may differ by rounding, as between devices.
+
+    Raises:
+        FileExistsError: The folder holds another job, or other files.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    names = [name for name in os.listdir(path.parent) if not name.startswith(".")]
+    if names and not path.exists():
+        raise FileExistsError(f"{path.parent} is not empty: choose another folder, or clear it")
+    with suppress(FileExistsError):
+        save(path, kind, arrays, metadata)
+    stored = load(path, kind)
+    new = {name: np.asarray(x) for name, x in arrays.items()} | as_json("metadata", metadata)
+    if changed := _differences(stored.arrays | stored.metadata, new):
+        raise FileExistsError(
+            f"{path.parent} holds a job that differs in {', '.join(changed)}: repeat its "
+            "settings to resume it, or choose another folder"
+        )
+    return stored
+
+
+def _differences(old: Any, new: Any, name: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        pairs = ((old.get(key), new.get(key), f"{name}.{key}") for key in old | new)
+        return [found.lstrip(".") for pair in pairs for found in _differences(*pair)]
+    arrays = [x for x in (old, new) if isinstance(x, np.ndarray)]
+    if not arrays:
+        return [] if old == new else [name]
+    if len(arrays) == 1 or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return [name]
+    # Columns of parameters have units of their own.
+    rounding = 1e-6 * abs(np.atleast_1d(old)).max(0, initial=0) if old.dtype.kind in "fc" else 0
+    return [] if np.allclose(old, new, rtol=0, atol=rounding) else [name]
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete what killed processes left of `atomic` writes, once nothing else is being written."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
         draft.unlink(missing_ok=True)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxlens._arrays import Values, require
+from jaxlens._arrays import Values, as_floating, require
 from jaxlens.cosmology import RedshiftDistribution
 from jaxlens.geometry import Geometry
 from jaxlens.geometry._weights import as_one_mask
@@ -32,6 +32,9 @@ class MockPlan(eqx.Module):
         footprints: How many copies of the footprint to cut from each sky.
         catalogue: Real galaxies, whose rotated shapes replace the Gaussian noise. In each
             bin, the pixels that hold none are then masked.
+        variance: `(bin, *pixels)`, of each component of Gaussian noise, such as that of
+            `io.read_catalogue`, in place of the survey's uniform depth. In each bin, the
+            pixels where it is zero are masked.
         realisations: Samples of the n(z), all of one shape. Each sky draws one, in place
             of `survey.nz`.
         window: A multiplier on the shear at each `geometry.spectrum_ell`. Give shells of
@@ -67,6 +70,7 @@ class MockPlan(eqx.Module):
         *,
         footprints: Any = 1,
         catalogue: ShapeCatalogue | None = None,
+        variance: Values | None = None,
         realisations: Sequence[RedshiftDistribution] | None = None,
         window: Values | None = None,
         steady_noise: bool = False,
@@ -75,20 +79,24 @@ class MockPlan(eqx.Module):
     ) -> None:
         share = as_one_mask(mask, geometry)
         require(share <= 1, "mask is the observed share of each pixel, so it cannot exceed 1")
-        if catalogue is None:
+        require(catalogue is None or variance is None, "give catalogue or variance, not both")
+        name, given = ("catalogue", catalogue.variance) if catalogue else ("variance", variance)
+        if given is None:
             galaxies = np.outer(survey.galaxies_per_pixel(geometry), share)
             occupied = galaxies > 0
-            variance = np.square(survey.sigma_e)[:, None] / np.where(occupied, galaxies, 1)
+            noise = np.square(survey.sigma_e)[:, None] / np.where(occupied, galaxies, 1)
         else:
-            variance, expected = np.asarray(catalogue.variance), (survey.slices, *share.shape)
+            noise, expected = np.asarray(as_floating(name, given)), (survey.slices, *share.shape)
             require(
-                variance.shape == expected,
-                f"catalogue has (bins, pixels) = {variance.shape}, but needs {expected}",
+                noise.shape == expected,
+                f"{name} has (bins, pixels) = {noise.shape}, but needs {expected}",
             )
-            occupied = (variance > 0) & (share > 0)
+            noise = noise.reshape(survey.slices, -1)
+            require((noise >= 0) & (noise < np.inf), f"{name} must be finite and not negative")
+            occupied = (noise > 0) & (share.ravel() > 0)
         inside = occupied.any(0)
         self.footprints = Footprints(geometry, inside.reshape(share.shape), footprints)
-        self.variance, self.occupied = jax.device_put((variance[:, inside], occupied[:, inside]))
+        self.variance, self.occupied = jax.device_put((noise[:, inside], occupied[:, inside]))
         self.nz = _stacked([survey.nz] if realisations is None else realisations, survey.slices)
         self.window = None if window is None else as_spectra("window", window, geometry)[0]
         require(np.ndim(self.window) <= 1, "window must be a vector")
