@@ -25,15 +25,16 @@ from jaxlens.networks.data import (
     as_table,
     equal_batches,
     map_batches,
-    native,
     number_simulations,
     require_simulations,
-    select_rows,
+    sample_split,
     split_rows,
 )
+from jaxlens.networks.devices import share_rows
 from jaxlens.networks.ensembles import initialise_ensemble, map_members, train_ensemble
 from jaxlens.networks.mlp import LinearStem, VectorNetwork, logits
 from jaxlens.networks.ridge import linear_summaries, polynomials, summaries_per_target, with_ones
+from jaxlens.networks.rows import RowSubset, pieces, read_rows, select_rows
 
 Augment = Callable[[Any, Any], Any]
 
@@ -72,7 +73,7 @@ def fit_mlp_compressor(
     Args:
         key: Decides the split, the initial weights, the order of the rows and the noise.
         theta: The parameters to be summarised, `(row, parameter)`.
-        x: Their data, `(row, feature)`, in any units.
+        x: Their data, `(row, feature)`, in any units. It may be on disk, as for `train`.
         groups: The simulation behind each row. No simulation is used both for training
             and for validation. By default, rows with equal `theta` are one simulation.
         members: How many networks are averaged for each parameter.
@@ -95,20 +96,25 @@ def fit_mlp_compressor(
     require(len(x.shape) == 2 and 0 not in x.shape, f"x must be (row, feature), not {x.shape}")
     split_key, adapt_key, network_key, train_key = jax.random.split(key, 4)
     design = _design(split_key, theta, x.shape[0], groups, validation_fraction, validation_rows)
-    typical = as_floating("x", map_batches(partial(_augment, augment, adapt_key), x, x.shape[0]))
-    require(np.isfinite(typical), "x holds NaN or infinite values")
+    used, sample = design.sample(split_key, x.shape[1])
+    typical = as_floating("x", np.asarray(_augment(augment, adapt_key, read_rows(x, used), 0)))
+    finite = np.isfinite(typical).all() and all(np.isfinite(part).all() for _, part in pieces(x))
+    require(finite, "x holds NaN or infinite values")
 
-    scaling, projection, summaries, scaled = _regress(typical, design)
+    scaling, projection, summaries, scaled = _regress(typical, sample)
     all_features = x.shape[1] <= _WIDE if all_features is None else bool(all_features)
     stem = LinearStem(features=x.shape[1], summaries=summaries.shape[1], all_features=all_features)
     stem.centre.set_value(scaling.centre)
     stem.scale.set_value(scaling.scale)
     stem.projection.set_value(projection.astype(typical.dtype))
     # Networks must meet the training rows' summaries as a fit without them gives them.
-    offsets = (summaries - with_ones(scaled) @ projection).astype(typical.dtype)
-    offsets = np.pad(offsets, [(0, 0), (0, all_features * x.shape[1])])
+    # Rows outside the sample already do, and share an offset of zero.
+    table = np.pad(summaries - with_ones(scaled) @ projection, [(1, 0), (0, 0)])
+    places = np.zeros(x.shape[0], int)
+    places[used] = 1 + np.arange(len(used))
+    offsets = RowSubset(table.astype(typical.dtype), places)
 
-    sizes = {"inputs": offsets.shape[1], "width": width, "depth": depth}
+    sizes = {"inputs": table.shape[1] + all_features * x.shape[1], "width": width, "depth": depth}
     networks = _networks(network_key, VectorNetwork, design, members, shared_trunk, sizes)
     options = {
         "batch_size": min(128, max(16, len(design.training) // 16)),
@@ -155,8 +161,7 @@ def fit_cnn_compressor(
         key: Decides the split, the initial weights, the order of the rows and the noise.
         theta: The parameters to be summarised, `(row, parameter)`.
         faces: `(row, face, channel, ny, nx)`, in any units. Pixels that are zero in every
-            channel count as masked. It may be float16, a `numpy.memmap` or an HDF5 data
-            set, and is read a batch at a time if it is large.
+            channel count as masked. It may be float16, and on disk as for `train`.
         sky_fraction: The weight of each face, in any normalisation.
         groups: As for `fit_mlp_compressor`.
         members: How many networks are averaged for each face and parameter.
@@ -223,6 +228,12 @@ class _Design(NamedTuple):
     validation: np.ndarray
     targets: np.ndarray
 
+    def sample(self, key: Array, features: int) -> tuple[np.ndarray, Any]:
+        """The rows that ridge regression is fitted to, and the design of those alone."""
+        used, sides = sample_split(key, (self.training, self.validation), features)
+        targets = self.targets[self.training.searchsorted(used[sides[0]])]
+        return used, _Design(self.parameters, self.unit[used], self.groups[used], *sides, targets)
+
 
 class _Context(eqx.Module):
     """What the loss needs besides a network and a batch."""
@@ -286,16 +297,22 @@ def _context(
 def _adapt_to_faces(
     key: Array, networks: Any, faces: Any, design: _Design, context: _Context
 ) -> None:
-    """Fit the pyramid to a sample of rows, then each network's summaries to all of them."""
+    """Fit the pyramid to a sample of rows, then each network's summaries to a larger one."""
     wanted = max(16, _MOST_VALUES_SAMPLED // int(np.prod(faces.shape[1:])))
     rows = design.training[:: max(len(design.training) // wanted, 1)]
-    sample = np.asarray(_augment(context.augment, key, native(faces[rows]), 0))
+    sample = np.asarray(_augment(context.augment, key, read_rows(faces, rows), 0))
     require_usable("faces", sample)
     context.stem.adapt(sample)
 
-    moments = map_batches(partial(_moments, networks, context, key), faces, rows_at_once(faces))
-    require_usable("faces", moments)
-    each, shape = networks.each, moments.shape[1:3]
+    def checked(batch: Any, label: int) -> np.ndarray:
+        moments = np.asarray(_moments(networks, context, key, batch, label))
+        require_usable("faces", moments)
+        return moments
+
+    each = networks.each
+    used, design = design.sample(key, each.centre.size)
+    moments = map_batches(checked, faces, rows_at_once(faces), used)
+    shape = moments.shape[1:3]
     fits = [_regress(moments[:, member, face], design)[:2] for member, face in np.ndindex(shape)]
     scaling, projection = jax.tree.map(
         lambda *parts: np.array(parts, np.float32).reshape(shape + parts[0].shape), *fits
@@ -357,8 +374,14 @@ def _error(network: Any, batch: tuple, key: Array, context: _Context, noise: Any
         deviates = jax.random.normal(jax.random.fold_in(key, 1), x.shape, x.dtype)
         scale = jax.lax.broadcast_to_rank(context.stem.scale[...], x.ndim)
         x = jnp.where(x == 0, x, x + noise * scale * deviates)
-    inputs, targets = context.stem(x), network.targets[...]
-    predictions = network(inputs if offsets is None else inputs + offsets)
+
+    def predict(x: Array, offsets: Any) -> Array:
+        inputs = context.stem(x)
+        if offsets is not None:
+            inputs += jnp.pad(offsets, [(0, 0), (0, inputs.shape[1] - offsets.shape[1])])
+        return network(inputs).swapaxes(0, 1)
+
+    predictions, targets = share_rows(predict, x, offsets).swapaxes(0, 1), network.targets[...]
     errors = ((predictions - unit[None, :, targets]) ** 2).mean(axis=1)
     return context.weights @ (errors / context.variances[None, targets]).mean(axis=1)
 

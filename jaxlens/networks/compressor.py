@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -17,6 +17,7 @@ from jaxlens.networks.cnn import FaceNetworks, Pyramid
 from jaxlens.networks.data import Standardiser, map_batches
 from jaxlens.networks.ensembles import initialise_ensemble, map_members
 from jaxlens.networks.mlp import LinearStem, VectorNetwork
+from jaxlens.networks.rows import RowSubset
 from jaxlens.networks.training import History
 
 _KIND = "compressor"
@@ -80,18 +81,31 @@ class Compressor(eqx.Module):
         require_unseen(self, x)
         return map_batches(lambda batch, _: self._compress(batch), x, rows_at_once(x))
 
-    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write everything in the format of `jaxlens.storage`."""
+    def save(
+        self,
+        path: str | os.PathLike,
+        *,
+        overwrite: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write everything in the format of `jaxlens.storage`.
+
+        Args:
+            path: The file.
+            overwrite: Whether an existing one may be replaced.
+            metadata: JSON values to record, such as the names of the parameters, the seeds and
+                the configuration. `storage.describe` gives them back, under "user".
+        """
         arrays = storage.field_arrays(self, "weights", "fingerprints", "parameters", "history")
         arrays |= storage.module_arrays(self.stem, "stem/")
         arrays |= storage.module_arrays(self.networks, "networks/")
-        metadata = {
+        entries = {
             "architecture": "cnn" if isinstance(self.stem, Pyramid) else "mlp",
             "stem": dict(self.stem.config),
             "networks": dict(self.networks.config),
             "half_precision": self.half_precision,
-        }
-        storage.save(path, _KIND, arrays, metadata, overwrite=overwrite)
+        } | ({"user": metadata} if metadata else {})
+        storage.save(path, _KIND, arrays, entries, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Compressor":
@@ -145,9 +159,24 @@ def concatenate_summaries(
     return np.concatenate(summaries, axis=1)
 
 
+class _Floating(RowSubset):
+    """Integer rows on disk, converted as they are read."""
+
+    @property
+    def dtype(self) -> Any:
+        return jax.dtypes.canonicalize_dtype(float)
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index).astype(self.dtype)
+
+
 def floating_rows(name: str, x: Any) -> Any:
-    """Floating rows. Those that already are stay as they are: float16, or on disk."""
-    if np.ma.isMaskedArray(x) or getattr(x, "dtype", np.dtype(object)).kind != "f":
+    """Floating rows. Those that are float16 or on disk stay so."""
+    kind = getattr(x, "dtype", np.dtype(object)).kind
+    in_memory = isinstance(x, Array | np.ndarray) and not isinstance(x, np.memmap)
+    if kind in "biu" and not in_memory and x.shape:
+        return _Floating(x, slice(None))
+    if np.ma.isMaskedArray(x) or kind != "f":
         x = as_floating(name, x)
     require(x.dtype.kind == "f", f"{name} must be real, not {x.dtype}")
     return x
@@ -185,7 +214,8 @@ def fingerprint(x: Any, half_precision: bool) -> np.ndarray:
 
     def digests(batch: Any, _: int) -> np.ndarray:
         rows = np.ascontiguousarray(batch, "<f2" if half_precision else "<f4")
-        return np.array([list(hashlib.sha256(row.data).digest()[:8]) for row in rows], np.uint8)
+        joined = b"".join(hashlib.sha256(row.data).digest()[:8] for row in rows)
+        return np.frombuffer(joined, np.uint8).reshape(-1, 8)
 
     return map_batches(digests, x, rows_at_once(x))
 

@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, as_floating, require
+from jaxlens.networks.rows import count_rows, native, prefetch
 
 #: Standard deviations per interquartile range of a normal distribution.
 _SIGMA_PER_IQR = 0.7413011
-_MOST_BYTES_COPIED = 2**27
+#: Linear fits use all rows up to the larger of these sizes, and a sample of that size beyond.
+_MOST_ROWS_FITTED, _MOST_VALUES_FITTED = 2**14, 2**25
 
 
 def host_rng(key: Array) -> np.random.Generator:
@@ -21,56 +23,44 @@ def host_rng(key: Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
-def count_rows(name: str, data: Any) -> int:
-    """The length that the arrays of a pytree share."""
-    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(data)]
-    lengths = {shape[0] if shape else 0 for shape in shapes}
-    if len(lengths) != 1 or 0 in lengths:
-        raise ValueError(f"{name} must be arrays with equally many rows, not of shapes {shapes}")
-    return int(lengths.pop())
+def map_batches(
+    function: Callable, data: Any, batch_size: int, keep: np.ndarray | None = None
+) -> np.ndarray:
+    """Join `function(batch, first_row)` over the rows of a pytree, reading a batch at a time.
 
-
-def fits_device(data: Any) -> bool:
-    """Whether every array of a pytree is on the device already, or small enough to be copied."""
-    return all(
-        isinstance(leaf, Array) or (type(leaf) is np.ndarray and leaf.nbytes <= _MOST_BYTES_COPIED)
-        for leaf in jax.tree.leaves(data)
-    )
-
-
-def native(array: Any) -> Any:
-    """An array in the byte order that JAX accepts."""
-    if isinstance(array, Array):
-        return array
-    return np.asarray(array, array.dtype.newbyteorder("="))
-
-
-class _Selection:
-    """Some rows of an array, which are read only when they are indexed."""
-
-    def __init__(self, array: Any, rows: np.ndarray) -> None:
-        self.array, self.rows, self.shape = array, rows, (len(rows), *array.shape[1:])
-
-    def __getitem__(self, index: np.ndarray) -> Any:
-        return self.array[self.rows[index]]
-
-
-def select_rows(data: Any, rows: np.ndarray) -> Any:
-    """The given sorted rows of a pytree, for `train`. Large arrays are not copied."""
-    return jax.tree.map(lambda a: a[rows] if fits_device(a) else _Selection(a, rows), data)
-
-
-def map_batches(function: Callable, array: Any, batch_size: int) -> np.ndarray:
-    """Join `function(batch, first_row)` over an array's rows, reading one batch at a time.
-
-    The last batch is padded to the size of the others, so that nothing compiles twice.
+    The last batch is padded to the size of the others, so that nothing compiles twice. If
+    `keep` gives increasing rows, the results of all others are dropped.
     """
-    size, results = min(batch_size, array.shape[0]), []
-    for start in range(0, array.shape[0], size):
-        batch = native(array[start : start + size])
-        padded = batch if len(batch) == size else batch[np.arange(size) % len(batch)]
-        results.append(np.asarray(function(padded, start))[: len(batch)])
+    rows, results = count_rows("data", data), []
+    size = min(batch_size, rows)
+    starts = range(0, rows, size)
+
+    def read(start: int) -> Any:
+        batch = jax.tree.map(lambda array: native(array[start : start + size]), data)
+        if start + size <= rows:
+            return batch
+        return jax.tree.map(lambda array: array[np.arange(size) % (rows - start)], batch)
+
+    in_memory = all(isinstance(a, Array) or type(a) is np.ndarray for a in jax.tree.leaves(data))
+    for start, batch in zip(starts, (map if in_memory else prefetch)(read, starts), strict=True):
+        result = np.asarray(function(batch, start))[: rows - start]
+        if keep is not None:
+            result = result[keep[slice(*keep.searchsorted([start, start + size]))] - start]
+        results.append(result)
     return np.concatenate(results)
+
+
+def sample_split(key: Array, split: tuple, values: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Bound the memory of what is fitted in one piece, to rows of so many values each.
+
+    Returns:
+        The increasing rows to use, which are all unless there are very many, and the places
+        among them of those from each side of the split.
+    """
+    most, rng = max(_MOST_ROWS_FITTED, _MOST_VALUES_FITTED // values), host_rng(key)
+    sides = [np.sort(rng.choice(s, most, replace=False)) if len(s) > most else s for s in split]
+    used = np.sort(np.concatenate(sides))
+    return used, [used.searchsorted(side) for side in sides]
 
 
 def equal_batches(rows: np.ndarray, most: int) -> tuple[int, np.ndarray]:

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,15 +14,18 @@ from jaxtyping import Array, Float
 
 from jaxlens import storage
 from jaxlens._arrays import Values, as_floating, is_traced, require, require_good_pixels
-from jaxlens.networks.data import Standardiser
+from jaxlens.networks.data import Standardiser, map_batches
+from jaxlens.networks.devices import share_rows
 from jaxlens.networks.flows import Flow
 from jaxlens.networks.octaves import OctaveUnits
 from jaxlens.networks.ridge import affine, tame
+from jaxlens.networks.rows import count_rows
 from jaxlens.networks.stem import Scaling, Slow
 
 _KIND = "hybrid-compressor"
 #: Keeps the stretched parameters finite at and beyond the ends of their range.
 _EDGE = 1e-4
+ROWS_AT_ONCE = 32
 
 
 class InformationHead(nnx.Module):
@@ -130,6 +133,16 @@ class HybridCompressor(nnx.Module):
             require(np.isfinite(summary), message)
         return summary
 
+    def summarise(self, maps: Any, fixed: Any) -> Float[np.ndarray, "row summary"]:
+        """Compress rows a batch at a time, so that they may be on disk.
+
+        Unlike `Compressor.summarise`, this cannot recognise the rows of the training.
+        """
+        count_rows("maps and fixed", (maps, fixed))
+        self.check_shapes(maps, fixed)
+        require(len(fixed.shape) == 2, f"fixed must be (row, feature), not {fixed.shape}")
+        return map_batches(lambda batch, _: self(*batch), (maps, fixed), ROWS_AT_ONCE)
+
     def check_shapes(self, maps: Any, fixed: Any) -> None:
         """Raise unless these are samples like those of the training."""
         config = dict(self.config)
@@ -148,9 +161,20 @@ class HybridCompressor(nnx.Module):
         """The fixed summary of one sample, followed by its learnt statistics."""
         return fixed if self.stem is None else jnp.concatenate([fixed, self.stem(maps)])
 
-    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write the sizes, weights and scales, in the format of `jaxlens.storage`."""
-        storage.save_module(path, _KIND, self, dict(self.config), overwrite=overwrite)
+    def save(
+        self,
+        path: str | os.PathLike,
+        *,
+        overwrite: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the sizes, weights and scales, in the format of `jaxlens.storage`.
+
+        The arguments are those of `Compressor.save`.
+        """
+        storage.save_module(
+            path, _KIND, self, dict(self.config), overwrite=overwrite, metadata=metadata
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Any:
@@ -161,8 +185,8 @@ class HybridCompressor(nnx.Module):
 def each_sample(function: Callable, *rows: Any) -> Any:
     """Map over the first axis: in turn on a CPU, whose cache holds one sample, else at once."""
     if jax.default_backend() == "cpu":
-        return jax.lax.map(lambda row: function(*row), rows)
-    return jax.vmap(function)(*rows)
+        return share_rows(functools.partial(jax.lax.map, lambda row: function(*row)), rows)
+    return share_rows(jax.vmap(function), *rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)

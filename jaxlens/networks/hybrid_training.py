@@ -15,24 +15,34 @@ from jaxlens._arrays import Values, as_floating, require, whole_number
 from jaxlens.networks.data import (
     Standardiser,
     as_table,
-    count_rows,
     equal_batches,
     map_batches,
-    native,
     number_simulations,
     require_simulations,
+    sample_split,
     split_rows,
 )
-from jaxlens.networks.hybrid import HybridCompressor, InformationHead, each_sample
+from jaxlens.networks.hybrid import ROWS_AT_ONCE, HybridCompressor, InformationHead, each_sample
 from jaxlens.networks.ridge import linear_summaries, polynomials, ridge, tame, with_ones
+from jaxlens.networks.rows import (
+    RESIDENT_BYTES,
+    RowSubset,
+    count_rows,
+    fits_device,
+    load,
+    read_rows,
+    select_rows,
+)
 from jaxlens.networks.training import History, initialise, train
 
 #: Standardised directions of less variance than this are not whitened fully.
 _FLOOR = 1e-4
-_ROWS_AT_ONCE, _VALIDATED_AT_ONCE = 32, 256
+_VALIDATED_AT_ONCE = 256
 #: The range of a training set falls a little short of its prior's.
 _MOST_REACH = 1.1
 _LEAST_SIMULATIONS, _LEAST_RUNS = 40, 8
+#: The options of `train` that say where it runs, which both stages obey.
+_PLACES = ("checkpoint", "checkpoint_seconds", "devices")
 _HEAD_TRAINING: dict[str, Any] = {
     "max_epochs": 60,
     "learning_rate": 3e-3,
@@ -66,13 +76,14 @@ class HybridFit(NamedTuple):
 
 
 class _Rows(eqx.Module):
-    """The stored rows, and what makes a sample of one."""
+    """What makes a sample of a row, and the stored rows unless those are streamed."""
 
     x: Any
     observe: Any
 
-    def sample(self, key: Array, row: Any) -> tuple[Array, Array]:
-        maps, fixed = self.observe(key, jax.tree.map(lambda a: a[row], self.x))
+    def sample(self, key: Array, row: Any, streamed: Any) -> tuple[Array, Array]:
+        stored = streamed if self.x is None else jax.tree.map(lambda a: a[row], self.x)
+        maps, fixed = self.observe(key, stored)
         return as_floating("maps", maps), as_floating("fixed", fixed)
 
 
@@ -107,8 +118,8 @@ def fit_hybrid_compressor(
     Args:
         key: Decides the split, the initial weights, the order of the rows and the noise.
         theta: The parameters to be constrained, `(row, parameter)`, which should follow the prior.
-        x: A pytree of arrays with rows first, which is held on the device: whatever `observe`
-            takes, or else the pair `(maps, fixed)`.
+        x: A pytree of arrays with rows first, which may be on disk as for `train`: whatever
+            `observe` takes, or else the pair `(maps, fixed)`.
         groups: The simulation behind each row. No simulation is used both for training
             and for validation. By default, rows with equal `theta` are one simulation.
         observe: `observe(key, row)` turns one row of `x` into `(maps, fixed)`, by adding noise and
@@ -125,6 +136,7 @@ def fit_hybrid_compressor(
         width: Units in each layer after the pooling.
         validation_fraction: The share of the simulations that decides which weights are kept.
         **training: Options of `train` for the last stage, such as `max_epochs=8`.
+            `checkpoint` and `devices` serve both stages.
     """
     theta, count = as_table("theta", theta), count_rows("x", x)
     require(len(theta) == count, f"theta must have {count} rows, not {len(theta)}")
@@ -135,8 +147,13 @@ def fit_hybrid_compressor(
     observe = observe or _as_stored
     if not isinstance(observe, jax.tree_util.Partial):
         observe = jax.tree_util.Partial(observe)
-    rows = _Rows(jax.device_put(jax.tree.map(native, x)), observe)
-    maps, fixed = jax.eval_shape(_Rows.sample, rows, key, 0)
+    if fits_device(x, training.get("resident_bytes", RESIDENT_BYTES)):
+        rows, streamed = _Rows(jax.device_put(jax.tree.map(load, x)), observe), None
+    else:
+        rows, streamed = _Rows(None, observe), x
+    first = jax.tree.map(lambda array: read_rows(array, np.array(0)), streamed)
+    maps, fixed = jax.eval_shape(_Rows.sample, rows, key, 0, first)
+    measure = functools.partial(_all_features, rows, streamed, keys[2])
     require(
         (maps.ndim, fixed.ndim) == (4, 1),
         f"a sample must be maps (block, map, ny, nx) and a vector, not {maps.shape}, {fixed.shape}",
@@ -154,10 +171,12 @@ def fit_hybrid_compressor(
         kind = {"shape": maps.shape, "spin": 2 * (maps.dtype.kind == "c"), "fixed": fixed.size}
         model = initialise(keys[1], HybridCompressor, parameters=parameters, **kind, **sizes)
         model.check_shapes(maps, fixed)
-        features = _all_features(model, rows, keys[2], np.arange(count))
-        _adapt(keys[3], model.head, features[split[0]], theta[split[0]], labels[split[0]])
-        data, validation = ((features[r], theta[r]) for r in split)
-        options: dict[str, Any] = _HEAD_TRAINING | {"validation_batch_size": len(split[1])}
+        used, sides = sample_split(keys[1], split, model.head.centre.size)
+        features = measure(model, np.arange(count), used)
+        data, validation = ((features[side], theta[used[side]]) for side in sides)
+        _adapt(keys[3], model.head, *data, labels[used[sides[0]]])
+        options: dict[str, Any] = _HEAD_TRAINING | {"validation_batch_size": len(sides[1])}
+        options |= {name: training[name] for name in _PLACES if name in training}
         histories["head"] = train(keys[3], model.head, _head_loss, data, validation, **options)
     else:
         model, trained = nnx.clone(start), dict(start.config)["parameters"]
@@ -169,13 +188,11 @@ def fit_hybrid_compressor(
     before = nnx.clone(model)
     size, even = equal_batches(split[1], _VALIDATED_AT_ONCE)
     options = _JOINT_TRAINING | {"validation_batch_size": size} | training
-    data, validation = ((r, theta[r]) for r in (split[0], even))
+    data, validation = ((r, select_rows(streamed, r), theta[r]) for r in (split[0], even))
     histories["joint"] = train(keys[4], model, _loss, data, validation, context=rows, **options)
     # The two are judged on the same noise.
-    losses = [
-        _score(m.head, (_all_features(m, rows, keys[2], split[1]), theta[split[1]]))
-        for m in (before, model)
-    ]
+    judged = sample_split(keys[1], split[1:], model.head.centre.size)[0]
+    losses = [_score(m.head, (measure(m, judged), theta[judged])) for m in (before, model)]
     return HybridFit(model if losses[1] <= losses[0] else before, histories)
 
 
@@ -184,10 +201,13 @@ def _as_stored(key: Array, row: Any) -> Any:
     return row
 
 
-def _features(model: HybridCompressor, rows: _Rows, key: Array, index: Array) -> Array:
-    return each_sample(
-        lambda row: model.features(*rows.sample(jax.random.fold_in(key, row), row)), index
-    )
+def _features(
+    model: HybridCompressor, rows: _Rows, key: Array, index: Array, streamed: Any
+) -> Array:
+    def one(row: Array, stored: Any) -> Array:
+        return model.features(*rows.sample(jax.random.fold_in(key, row), row, stored))
+
+    return each_sample(one, index, streamed)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -195,12 +215,25 @@ def _jitted_features(graph: Any, state: Any, *arguments: Any) -> Array:
     return _features(nnx.merge(graph, state), *arguments)
 
 
-def _all_features(model: HybridCompressor, rows: _Rows, key: Array, index: np.ndarray) -> Any:
-    measure = functools.partial(_jitted_features, *nnx.split(model), rows, key)
-    features = map_batches(lambda batch, _: measure(batch), index, _ROWS_AT_ONCE)
-    bad = index[~np.isfinite(features).all(axis=1)]
-    require(not bad.size, f"rows {bad[:5]} give NaN or infinite values, or maps that are all zero")
-    return features
+def _all_features(
+    rows: _Rows,
+    streamed: Any,
+    key: Array,
+    model: HybridCompressor,
+    index: np.ndarray,
+    keep: Any = None,
+) -> np.ndarray:
+    """Check the features of the rows `index`, and return those at the places `keep`, or all."""
+    compute = functools.partial(_jitted_features, *nnx.split(model), rows, key)
+
+    def checked(batch: tuple, _: int) -> np.ndarray:
+        features = np.asarray(compute(*batch))
+        bad = np.unique(batch[0][~np.isfinite(features).all(axis=1)])[:5]
+        require(not bad.size, f"rows {bad} give NaN or infinite values, or maps that are all zero")
+        return features
+
+    stored = jax.tree.map(lambda array: RowSubset(array, index), streamed)
+    return map_batches(checked, (index, stored), ROWS_AT_ONCE, keep)
 
 
 def _adapt(
@@ -246,4 +279,4 @@ _score = nnx.jit(_head_loss)
 
 
 def _loss(model: HybridCompressor, batch: tuple, key: Array, rows: _Rows) -> Array:
-    return model.head.loss(_features(model, rows, key, batch[0]), batch[1])
+    return model.head.loss(_features(model, rows, key, *batch[:2]), batch[2])

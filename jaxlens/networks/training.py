@@ -1,7 +1,8 @@
 """The one training loop, for flows and compressors alike."""
 
+import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,9 +13,13 @@ from flax import nnx
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jaxlens.networks import _steps
+from jaxlens._arrays import require
+from jaxlens.networks._checkpoints import Checkpoint
+from jaxlens.networks._run import Run
+from jaxlens.networks._schedule import Options, finite_or_worst
 from jaxlens.networks._steps import Loss
-from jaxlens.networks.data import count_rows, fits_device, host_rng, native
+from jaxlens.networks.devices import Team
+from jaxlens.networks.rows import RESIDENT_BYTES
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -37,13 +42,13 @@ class History(eqx.Module):
     @property
     def best_epoch(self) -> Any:
         """The index of the epoch whose weights were kept; an array for an ensemble."""
-        epoch = _finite_or_worst(self.validation_loss).argmin(axis=-1)
+        epoch = finite_or_worst(self.validation_loss).argmin(axis=-1)
         return epoch if epoch.ndim else int(epoch)
 
     @property
     def best_loss(self) -> Any:
         """The validation loss of the weights that were kept; an array for an ensemble."""
-        return _finite_or_worst(self.validation_loss).min(axis=-1)
+        return finite_or_worst(self.validation_loss).min(axis=-1)
 
     def member(self, index: int | np.integer) -> "History":
         """The epochs that one member of an ensemble ran."""
@@ -83,6 +88,10 @@ def train(
     validation_loss: Loss | None = None,
     validation_batch_size: int | None = None,
     progress: bool | str = False,
+    checkpoint: str | os.PathLike | None = None,
+    checkpoint_seconds: float | int = 60,
+    devices: Any = None,
+    resident_bytes: float | int = RESIDENT_BYTES,
     stacked: bool = False,
 ) -> History:
     """Train a model in place with AdamW, leaving it with its best weights.
@@ -98,11 +107,10 @@ def train(
         loss: `loss(model, batch, key, context)`, the mean loss of a batch. The key is
             new at each step, for noise and augmentation. Validation sees the same keys
             in every epoch.
-        data: A pytree of arrays with rows first. JAX arrays are used where they are,
-            and NumPy arrays of up to 128 MB are put on the device once. If any leaf is
-            larger, or is something else that sorted rows can index (`numpy.memmap`, an
-            HDF5 data set), the rows are read one batch at a time.
-        validation: Likewise; see `split_rows`.
+        data: A pytree of arrays with rows first. Besides JAX and NumPy arrays, these may be
+            on disk: columns of a `MockSet`, a `numpy.memmap`, an HDF5 data set, or anything
+            else with a `shape` that increasing rows can index.
+        validation: Likewise; see `split_rows` and `RowSubset`.
         context: A pytree handed to `loss`, such as plans.
         batch_size: Rows in a step. Those left over sit out that epoch.
         max_epochs: The most passes over `data`.
@@ -123,117 +131,66 @@ def train(
         validation_batch_size: `batch_size` by default. Every row is used once, so a
             size that does not divide their number costs one more compilation.
         progress: Whether to show a progress bar, or its label.
+        checkpoint: A folder, which any number of trainings may share. The same call, made
+            again after a kill, goes on from the last save, and on a CPU ends with the same
+            bits; a finished one returns at once. A file is named by the key, the initial
+            weights, the options, the data, the context and the traced code of the losses,
+            so a changed training starts afresh. For that an array on disk is read once,
+            unless it has a `digest` string that identifies its contents.
+        checkpoint_seconds: The least time between saves. They happen at the end of an epoch,
+            and within one if `data` is streamed.
+        devices: Split each batch between these, such as `jax.devices()`. Only the rounding
+            depends on them; see `share_rows` for losses that loop over rows. If they belong
+            to several processes, each makes the same call and streams only its own rows. The
+            first writes the checkpoints, and each gets the model on its default device.
+        resident_bytes: A set of up to this size is put on every device, once. A larger one is
+            streamed, with the same results: a thread reads ahead, in pieces of 8 MB or one batch.
         stacked: Whether `model` is an ensemble; see `train_ensemble`.
 
     Raises:
         FloatingPointError: Every step of an epoch, or every validation, was not
             finite. Fewer such steps are skipped, with a warning.
+        ValueError: A checkpoint is damaged, or the processes made different calls.
     """
-    rows, validation_rows = count_rows("data", data), count_rows("validation", validation)
-    validation_batch_size = batch_size if validation_batch_size is None else validation_batch_size
-    _require_options(
-        schedule,
-        positive={
-            "batch_size": batch_size,
-            "validation_batch_size": validation_batch_size,
-            "max_epochs": max_epochs,
-            "learning_rate": learning_rate,
-            "plateau_patience": plateau_patience,
-            "plateau_factor": plateau_factor,
-            "patience": 1 if patience is None else patience,
-            "max_gradient_norm": max_gradient_norm,
-        },
-        non_negative={
-            "weight_decay": weight_decay,
-            "warmup_epochs": warmup_epochs,
-            "min_improvement": min_improvement,
-            "average_epochs": average_epochs,
-        },
+    options = Options(
+        batch_size=batch_size,
+        validation_batch_size=batch_size
+        if validation_batch_size is None
+        else validation_batch_size,
+        max_epochs=max_epochs,
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        schedule=schedule,
+        warmup_epochs=warmup_epochs,
+        plateau_patience=plateau_patience,
+        plateau_factor=plateau_factor,
+        patience=patience,
+        min_improvement=min_improvement,
+        max_gradient_norm=max_gradient_norm,
+        average_epochs=average_epochs,
     )
-    batch_size = min(batch_size, rows)
-    steps = rows // batch_size
-    data, validation, context = _resident(data), _resident(validation), jax.device_put(context)
+    options.check()
+    require(resident_bytes >= 0, f"resident_bytes must be zero or positive, not {resident_bytes}")
+    team, losses = Team(devices), (loss, validation_loss or loss)
+    saves = Checkpoint(checkpoint, checkpoint_seconds, team)
+    run = Run(key, model, losses, (data, validation), context, options, stacked, team)
+    run.resume(saves)
 
-    model.train()
-    training_graph, params, *others = nnx.split(model, nnx.Param, ...)
-    model.eval()
-    validate = partial(_steps.validate, validation_loss or loss, nnx.graphdef(model))
-    descend = partial(_steps.descend, loss, training_graph)
-    members = (count_rows("the variables of models", (params, others)),) if stacked else ()
-    state = best = _steps.start(stacked, params, others[0])
-    settings = np.array([weight_decay, max_gradient_norm, max(average_epochs * steps, 1)], "f4")
-
-    rng = host_rng(key)
-    records = []
-    peak, stalled = np.full(members, float(learning_rate)), np.zeros(members, int)
-    lowest, to_beat = np.full(members, np.inf), np.full(members, np.inf)
-    running, skipped = np.ones(members, bool), 0
+    records = run.schedule.records
     label = progress if isinstance(progress, str) else "training"
-    with tqdm(total=max_epochs, desc=label, unit="epoch", disable=not progress) as bar:
-        for epoch in range(max_epochs):
-            elapsed = epoch + np.arange(steps) / steps
-            pace = np.minimum((elapsed + 1 / steps) / max(warmup_epochs, 1 / steps), 1)
-            if schedule == "cosine":
-                pace *= np.cos(np.pi / 2 * elapsed / max_epochs) ** 2
-            rates = np.multiply.outer(pace, peak * running)
-            order = rng.permutation(rows)[: steps * batch_size].reshape(steps, batch_size)
-            pieces = []
-            for part, batches, index in _visit(data, order):
-                state, piece = descend(
-                    params, state, part, batches, np.float32(rates[index]), settings, key, context
-                )
-                pieces.append(piece)
-            losses = np.where(running, np.concatenate(pieces), 0)
-            if np.isnan(losses).all(axis=0).any():
-                raise FloatingPointError(
-                    f"the loss or its gradient was not finite in any step of epoch {epoch}: "
-                    "check the data, or lower learning_rate"
-                )
-            skipped += np.isnan(losses).sum()
-            score = _mean_over_rows(
-                partial(validate, params, state, key, context),
-                validation,
-                validation_rows,
-                validation_batch_size,
-            )
-            records.append(np.where(running, [np.nanmean(losses, 0), score, rates[-1]], np.nan))
-            shown = records[-1][:2, running].mean(axis=1)
+    hidden = not (progress and team.leads)
+    with tqdm(
+        total=max_epochs, initial=len(records), desc=label, unit="epoch", disable=hidden
+    ) as bar:
+        for shown in run.epochs(saves, resident_bytes):
             bar.set_postfix(train=f"{shown[0]:.4g}", valid=f"{shown[1]:.4g}", refresh=False)
             bar.update()
-
-            score = _finite_or_worst(records[-1][1])
-            if (better := score < lowest).any():
-                best = state if better.all() else _steps.choose(better, state, best)
-                lowest = np.minimum(lowest, score)
-            improved = score < to_beat
-            to_beat = np.where(improved, score - min_improvement, to_beat)
-            stalled = np.where(improved, 0, stalled + 1)
-            running &= stalled != patience
-            if not running.any():
-                bar.total = epoch + 1
-                break
-            if schedule == "plateau":
-                peak *= np.where(~improved & (stalled % plateau_patience == 0), plateau_factor, 1)
+        bar.total = len(records)
 
     history = History(*np.stack(records, axis=-1))
-    _report_failures(int(skipped), history)
-    nnx.update(model, _steps.unravel(params, best.averaged), best.buffers)
+    _report_failures(run.skipped, history)
+    nnx.update(model, *run.best_variables())
     return history
-
-
-def _finite_or_worst(losses: Any) -> np.ndarray:
-    return np.where(np.isfinite(losses), losses, np.inf)
-
-
-def _require_options(schedule: str, positive: dict, non_negative: dict) -> None:
-    if schedule not in ("plateau", "cosine"):
-        raise ValueError(f"schedule must be 'plateau' or 'cosine', not {schedule!r}")
-    for name, value in positive.items():
-        if not value > 0:
-            raise ValueError(f"{name} must be positive, not {value}")
-    for name, value in non_negative.items():
-        if not value >= 0:
-            raise ValueError(f"{name} must be zero or positive, not {value}")
 
 
 def _report_failures(skipped: int, history: History) -> None:
@@ -247,32 +204,6 @@ def _report_failures(skipped: int, history: History) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-def _resident(data: Any) -> Any:
-    return jax.device_put(jax.tree.map(native, data)) if fits_device(data) else data
-
-
-def _visit(data: Any, order: np.ndarray) -> Iterator[tuple[Any, np.ndarray, slice]]:
-    """Yield arrays, the rows of each batch within them, and which batches those are."""
-    if fits_device(data):
-        yield data, order, slice(None)
-        return
-    leaves, structure = jax.tree.flatten(data)
-    for step, rows in enumerate(np.sort(order)):
-        batch = jax.tree.unflatten(structure, [native(leaf[rows]) for leaf in leaves])
-        yield batch, np.arange(len(rows))[None], slice(step, step + 1)
-
-
-def _mean_over_rows(evaluate: Callable, data: Any, rows: int, batch_size: int) -> Any:
-    whole, rest = np.split(np.arange(rows), [rows - rows % batch_size])
-    total = 0.0
-    for order in (whole.reshape(-1, batch_size), rest[None]):
-        if order.size:
-            for part, batches, index in _visit(data, order):
-                losses = np.asarray(evaluate(part, batches, order[index, 0]), float)
-                total += losses.sum(axis=0) * order.shape[1]
-    return total / rows
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -138,9 +139,25 @@ class ShearTransformer(nnx.Module):
         maps = self._as_input(maps)
         return _predict(*nnx.split(self), maps)
 
-    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-        """Write the sizes, weights and scales, in the format of `jaxlens.storage`."""
-        storage.save_module(path, "shear-transformer", self, dict(self.config), overwrite=overwrite)
+    def save(
+        self,
+        path: str | os.PathLike,
+        *,
+        overwrite: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the sizes, weights and scales, in the format of `jaxlens.storage`.
+
+        The arguments are those of `Compressor.save`.
+        """
+        storage.save_module(
+            path,
+            "shear-transformer",
+            self,
+            dict(self.config),
+            overwrite=overwrite,
+            metadata=metadata,
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Any:

@@ -176,8 +176,8 @@ def test_faces_are_streamed_and_their_variance_and_skewness_are_learnt():
     faces[:, 1, :, :4] = 0
     disk = OnDisk(faces[:400])
     options = {"members": 1, "shared_trunk": True, "filters": 4, "depth": 1, "max_epochs": 20}
-    cnn = fit_cnn_compressor(KEY, theta[:400], disk, [2, 1], modes=1, **options)
-    assert disk.reads.count(16) == cnn.history.train_loss.size * (360 // 16)
+    cnn = fit_cnn_compressor(KEY, theta[:400], disk, [2, 1], modes=1, resident_bytes=0, **options)
+    assert disk.reads.count(360 // 16 * 16) == cnn.history.train_loss.shape[1]
     np.testing.assert_allclose(abs(cnn.stem.mixing[...]), [[0, 1]], atol=0.1)
     np.testing.assert_allclose(cnn.weights, [2 / 3, 1 / 3])
     assert np.all(cnn.networks.each.trunk.window.change[...] != 0)

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from jaxlens.networks import Standardiser, split_rows
-from jaxlens.networks.data import map_batches, select_rows
+from jaxlens.networks.data import map_batches
+from jaxlens.networks.rows import select_rows
 
 NORMAL = np.random.default_rng(0).normal(size=1000)
 

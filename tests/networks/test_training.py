@@ -103,22 +103,6 @@ def test_dropout_is_on_for_training_only():
     np.testing.assert_array_equal(history.validation_loss, 1)
 
 
-def test_arrays_on_disk_are_read_a_batch_at_a_time():
-    class OnDisk:
-        def __init__(self, array):
-            self.array, self.shape, self.reads = array.astype(">f4"), array.shape, []
-
-        def __getitem__(self, rows):
-            assert np.all(np.diff(rows) > 0)
-            self.reads.append(len(rows))
-            return self.array[rows]
-
-    x, held_out = OnDisk(DATA[0]), OnDisk(VALIDATION[0])
-    streamed, _ = fit((x, DATA[1]), (held_out, VALIDATION[1]), max_epochs=3)
-    assert (x.reads, held_out.reads) == ([8] * 24, [8, 2] * 3)
-    np.testing.assert_allclose(streamed, fit(max_epochs=3)[0], rtol=1e-5)
-
-
 @pytest.mark.parametrize(
     "bad",
     [
@@ -128,6 +112,11 @@ def test_arrays_on_disk_are_read_a_batch_at_a_time():
         {"learning_rate": np.nan},
         {"weight_decay": -1},
         {"schedule": "linear"},
+        {"checkpoint_seconds": -1},
+        {"resident_bytes": np.nan},
+        {"devices": []},
+        {"devices": 2},
+        {"devices": 2 * jax.devices()},
     ],
 )
 def test_bad_input_is_named(bad):
