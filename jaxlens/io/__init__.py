@@ -1,18 +1,27 @@
 """Readers of other people's file formats."""
 
+from jaxlens.io.arrays import run_from_arrays
 from jaxlens.io.maps import degrade_mask, read_map, read_mask
 from jaxlens.io.nz import read_nz, read_nz_realisations
-from jaxlens.io.shells import Shells, read_shells
+from jaxlens.io.planes import Planes, read_planes
+from jaxlens.io.run import Run, Shells
+from jaxlens.io.shells import find_runs, open_run, read_shells
 from jaxlens.io.twopoint import PublishedCorrelation, read_correlation
 
 __all__ = [
+    "Planes",
     "PublishedCorrelation",
+    "Run",
     "Shells",
     "degrade_mask",
+    "find_runs",
+    "open_run",
     "read_correlation",
     "read_map",
     "read_mask",
     "read_nz",
     "read_nz_realisations",
+    "read_planes",
     "read_shells",
+    "run_from_arrays",
 ]

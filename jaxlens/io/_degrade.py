@@ -1,5 +1,7 @@
 """Sum HEALPix maps on the host into coarser pixels, without overflow."""
 
+import functools
+import threading
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ from jaxlens._arrays import require
 
 #: The finest grid whose pixel numbers fit in int32.
 LARGEST_NSIDE = 8192
-#: Pixels handled at once while degrading.
-_CHUNK = 2**22
+#: Pixels handled at once while degrading, few enough to stay in the processor's cache.
+_CHUNK = 2**16
+_TABLE_LOCK = threading.Lock()
 
 
 def as_divisor(nside: Any, native: int, owner: str) -> int:
@@ -37,6 +40,15 @@ def list_subpixels(native: int, nside: int) -> list[np.ndarray] | None:
             healpy.xyf2pix(native, x * factor + dx, y * factor + dy, face).astype(np.int32)
         )
     return chunks
+
+
+_recent_subpixels = functools.lru_cache(maxsize=2)(list_subpixels)
+
+
+def shared_subpixels(native: int, nside: int) -> list[np.ndarray] | None:
+    """`list_subpixels`, built once for all runs and threads. The last two tables are kept."""
+    with _TABLE_LOCK:
+        return _recent_subpixels(native, nside)
 
 
 def sum_subpixels(values: np.ndarray, subpixels: list[np.ndarray] | None) -> np.ndarray:

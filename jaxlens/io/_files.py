@@ -1,9 +1,14 @@
-"""Open FITS files and text tables, with errors that name the file and the cause."""
+"""Open FITS files, HDF5 files and text tables, with errors that name the file and the cause."""
 
 import contextlib
+import csv
 import os
 import re
-from collections.abc import Iterator
+import tarfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,6 +23,56 @@ _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
 #: How a row of numbers starts, even a damaged one.
 _ROW_START = re.compile(r"\S?[.,]\d|[-+]?\d|$")
 _NUMBER = re.compile(r"[-+]?\.?\d[-+.\deE]*")
+#: What the libraries that read binary files raise when one is damaged.
+_DAMAGE = (
+    EOFError,
+    KeyError,
+    OSError,
+    ValueError,
+    tarfile.TarError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def existing(path: PathName) -> Path:
+    """A file or folder that exists, as an absolute path that keeps the names of links."""
+    found = Path(os.path.abspath(Path(path).expanduser()))
+    if not found.exists():
+        raise FileNotFoundError(f"path {found} does not exist")
+    return found
+
+
+@contextlib.contextmanager
+def naming(label: PathName) -> Iterator[None]:
+    """Put a name before every `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{label}: {error}") from error
+
+
+@contextlib.contextmanager
+def intact(label: PathName) -> Iterator[None]:
+    """Report any failure to read a binary file as damage to it."""
+    try:
+        yield
+    except PermissionError:
+        raise
+    except _DAMAGE as error:
+        raise ValueError(f"{label} is truncated or damaged: {error}") from error
+
+
+@contextlib.contextmanager
+def open_hdf5(file: Path) -> Iterator[Any]:
+    """An HDF5 file, in which anything that is absent counts as damage."""
+    import h5py
+
+    require(file.is_file(), f"{file} is missing")
+    # Many cluster file systems have no locks, and readers need none.
+    with intact(file), h5py.File(file, "r", locking=False) as opened:
+        yield opened
 
 
 @contextlib.contextmanager
@@ -26,10 +81,8 @@ def reading(path: PathName) -> Iterator[Path]:
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"path {file} is not a file")
-    try:
+    with naming(file):
         yield file
-    except ValueError as error:
-        raise ValueError(f"{file}: {error}") from error
 
 
 def is_fits(file: Path) -> bool:
@@ -66,15 +119,17 @@ def read_columns(hdu: Any, *names: str) -> np.ndarray:
 
 def read_table(file: Path) -> np.ndarray:
     """The numbers in a text file, without its comments, blank rows and leading titles."""
-    text = file.read_text("utf-8-sig", errors="replace")
-    require("\0" not in text, "it is binary or UTF-16: save it as UTF-8 text")
+    return parse_table(file.read_bytes())
+
+
+def parse_table(data: bytes) -> np.ndarray:
+    """`read_table`, for the contents of a file."""
     rows: list[list[float]] = []
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in _lines(data):
         content = _COMMENT.sub("", line).replace('"', "").strip().rstrip(",; \t")
         if not content:
             continue
-        separator = next((mark for mark in ";," if mark in content), None)
-        cells = [cell.strip() for cell in content.split(separator)]
+        cells = _cells(content, _separator(content, ";,"))
         if not rows and _is_title(cells):
             continue
         try:
@@ -90,6 +145,57 @@ def read_table(file: Path) -> np.ndarray:
         rows.append(row)
     require(bool(rows), "it has no rows that start with a number")
     return np.array(rows)
+
+
+def read_named_table(
+    file: Path, is_header: Callable[[list[str]], bool]
+) -> tuple[list[str], dict[int, list[str]]]:
+    """The column names of a text file, if it has any, and the cells below them by line number.
+
+    The names are the first row that `is_header` accepts, which may follow a `#`.
+    """
+    lines = _lines(file.read_bytes())
+    for _, line in lines:
+        separator = _separator(line.strip(), ";,\t")
+        names = _cells(line.lstrip("# "), separator)
+        if is_header(names):
+            break
+    else:
+        return [], {}
+    while not names[-1]:
+        names.pop()
+    rows = {}
+    for number, line in lines:
+        cells = _cells(line.partition(" # ")[0], separator)
+        if not any(cells) or line.lstrip().startswith("#") or cells[: len(names)] == names:
+            continue
+        require(
+            len(cells) >= len(names) and not any(cells[len(names) :]),
+            f"line {number}, {line[:60]!r}, has {len(cells)} cells under {len(names)} names: "
+            "write decimal points, use one separator, and start other lines with #",
+        )
+        rows[number] = cells[: len(names)]
+    return names, rows
+
+
+def _lines(data: bytes) -> Iterator[tuple[int, str]]:
+    text = data.decode("utf-8-sig", errors="replace")
+    require("\0" not in text, "it is binary or UTF-16: save it as UTF-8 text")
+    return enumerate(text.splitlines(), 1)
+
+
+def _separator(line: str, marks: str) -> str:
+    """The first of `marks` that a line holds, or a space."""
+    return next((mark for mark in marks if mark in line), " ")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        line = " ".join(line.split())
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(separator)]
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
 
 
 def _is_title(cells: list[str]) -> bool:

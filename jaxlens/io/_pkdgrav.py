@@ -25,12 +25,12 @@ class Parameters:
     understood. Anything else is an error if, and only if, its value is asked for.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: bytes) -> None:
         self.path = path
         self._values: dict[str, float] = {}
         self._lines: dict[str, int] = {}
         try:
-            statements = ast.parse(path.read_bytes()).body
+            statements = ast.parse(content).body
         except (SyntaxError, ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not a pkdgrav3 parameter file: {error}") from error
         for statement in statements:

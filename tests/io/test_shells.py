@@ -146,7 +146,7 @@ def test_control_file_is_not_executed(run):
 
 def test_class_runs_need_a_cosmology(run):
     (run / "control.par").write_text("nSteps = 6\nbClass = 1\ndOmega0 = 0.0\ndSpectral = 0.95\n")
-    with pytest.raises(ValueError, match="dSigma8, w0, h: pass cosmology="):
+    with pytest.raises(ValueError, match="Omega_m, sigma8, w0: pass cosmology="):
         read_shells(run)
     cosmology = Cosmology(Omega_m=0.4)
     assert read_shells(run, cosmology=cosmology).cosmology is cosmology
@@ -167,9 +167,9 @@ def test_class_runs_need_a_cosmology(run):
         ("control.par", "nSteps = 6", "nSteps = 7", "nSteps = 7"),
         ("z_values.txt", "\n6,", "\n#6,", "step 5"),
         ("z_values.txt", "\n4,", "\n#4,", "one row for each step"),
-        ("z_values.txt", "4,0.500000", "4,nan", "step 3"),
+        ("z_values.txt", "4,0.500000", "4,nan", "line 5"),
         ("z_values.txt", ",1.000000\n", "\n", "9 columns"),
-        ("z_values.txt", ",", ";", "comma-separated"),
+        ("z_values.txt", ".", ",", "19 columns"),
     ],
 )
 def test_bad_settings_are_named(run, name, old, new, message):
@@ -188,7 +188,7 @@ def test_nbody_run(data_dir):
     folder = data_dir / "nbody" / "run_a"
     shells = read_shells(folder, nside=32)
     assert (shells.delta.shape, shells.native_nside) == ((33, 12288), 128)
-    np.testing.assert_allclose(shells.z_edges[[0, 1, -1]], [0, 0.019276, 1.309067])
+    np.testing.assert_allclose(shells.z_edges[[0, 1, -1]], [0, 0.019276147314, 1.309067], 4e-7)
     cosmology = shells.cosmology
     np.testing.assert_allclose([cosmology.Omega_m, cosmology.sigma8, cosmology.w0], [0.3, 0.8, -1])
     farthest = hp.ud_grade(np.load(shell(folder, 18)).astype(float), 32)
