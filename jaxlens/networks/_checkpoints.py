@@ -86,7 +86,10 @@ def _as_arrays(name: str, state: State) -> dict[str, np.ndarray]:
 
 def _as_state(arrays: dict[str, np.ndarray], name: str, like: State) -> State:
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(
-        from_numpy(arrays[f"{name}/{i}"].astype(to_numpy(leaf).dtype), leaf)
-        for i, leaf in enumerate(leaves)
+    return jax.tree.unflatten(
+        structure,
+        [
+            from_numpy(arrays[f"{name}/{i}"].astype(to_numpy(a).dtype), a)
+            for i, a in enumerate(leaves)
+        ],
     )

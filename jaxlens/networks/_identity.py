@@ -56,8 +56,8 @@ def _is_named(leaf: Any) -> bool:
     return isinstance(getattr(_source(leaf), "digest", None), str)
 
 
-def _as_bytes(values: Any) -> np.ndarray:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+def _as_bytes(values: Any) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
 def _constants(node: Any) -> Iterator[Any]:

@@ -115,7 +115,7 @@ class Run:
 
     def _descend(self, shared: tuple, data: Feed, order: np.ndarray, rates: np.ndarray) -> Iterator:
         """Take the epoch's remaining steps, and yield between groups of them."""
-        pending = []
+        pending: list[tuple] = []
         for batches, steps in data.visit(order, sum(map(len, self.losses))):
             if pending:
                 # Waiting only now lets a group travel to the device while the last one runs.

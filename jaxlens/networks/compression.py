@@ -230,9 +230,10 @@ class _Design(NamedTuple):
 
     def sample(self, key: Array, features: int) -> tuple[np.ndarray, Any]:
         """The rows that ridge regression is fitted to, and the design of those alone."""
-        used, sides = sample_split(key, (self.training, self.validation), features)
-        targets = self.targets[self.training.searchsorted(used[sides[0]])]
-        return used, _Design(self.parameters, self.unit[used], self.groups[used], *sides, targets)
+        used, (training, held_out) = sample_split(key, (self.training, self.validation), features)
+        targets = self.targets[self.training.searchsorted(used[training])]
+        unit, groups = self.unit[used], self.groups[used]
+        return used, _Design(self.parameters, unit, groups, training, held_out, targets)
 
 
 class _Context(eqx.Module):
@@ -366,6 +367,15 @@ def _moments(networks: Any, context: _Context, key: Array, faces: Array, label: 
     return jnp.moveaxis(map_members(FaceNetworks.moments, networks, inputs), 2, 0)
 
 
+def _predict(stages: tuple, batch: tuple) -> Array:
+    """Predictions of shape (row, face, output)."""
+    (network, stem), (x, offsets) = stages, batch
+    inputs = stem(x)
+    if offsets is not None:
+        inputs += jnp.pad(offsets, [(0, 0), (0, inputs.shape[1] - offsets.shape[1])])
+    return network(inputs).swapaxes(0, 1)
+
+
 def _error(network: Any, batch: tuple, key: Array, context: _Context, noise: Any = None) -> Array:
     """The mean squared error of each face, over the variance of the parameter."""
     x, unit, offsets = batch
@@ -374,14 +384,8 @@ def _error(network: Any, batch: tuple, key: Array, context: _Context, noise: Any
         deviates = jax.random.normal(jax.random.fold_in(key, 1), x.shape, x.dtype)
         scale = jax.lax.broadcast_to_rank(context.stem.scale[...], x.ndim)
         x = jnp.where(x == 0, x, x + noise * scale * deviates)
-
-    def predict(x: Array, offsets: Any) -> Array:
-        inputs = context.stem(x)
-        if offsets is not None:
-            inputs += jnp.pad(offsets, [(0, 0), (0, inputs.shape[1] - offsets.shape[1])])
-        return network(inputs).swapaxes(0, 1)
-
-    predictions, targets = share_rows(predict, x, offsets).swapaxes(0, 1), network.targets[...]
+    predictions = share_rows(_predict, (network, context.stem), (x, offsets)).swapaxes(0, 1)
+    targets = network.targets[...]
     errors = ((predictions - unit[None, :, targets]) ** 2).mean(axis=1)
     return context.weights @ (errors / context.variances[None, targets]).mean(axis=1)
 

@@ -16,26 +16,30 @@ from jaxlens._arrays import require
 _AXIS = "jaxlens_rows"
 
 
-def share_rows(function: Callable, *batch: Any) -> Any:
-    """`function(*batch)`, with each of the `devices` of `train` computing only its own rows.
+def share_rows(function: Callable, shared: Any, batch: Any) -> Any:
+    """`function(shared, batch)`, with each of the `devices` of `train` computing only its own rows.
 
     The compiler splits most losses by itself. But it repeats on every device a `jax.lax.map`
     over the rows, and whatever follows a reshape that merges them into an earlier axis. Wrap
     such a part of a loss in this. Anywhere else it is a plain call.
 
     Args:
-        function: Takes and gives pytrees of arrays with rows first. A row of the result must
-            depend only on that row of the input, and not on its place: pass a key for each row.
-        *batch: Its arguments.
+        function: Gives a pytree of arrays with rows first. A row of it must depend only on that
+            row of `batch`, and not on its place: for noise, pass a key for each row.
+        shared: A pytree of all else that is traced, such as the model and the context, which
+            `function` must not close over. Changes to it are lost.
+        batch: A pytree of arrays with rows first.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if _AXIS not in mesh.auto_axes:
-        return function(*batch)
+        return function(shared, batch)
     rows, spec = len(jax.tree.leaves(batch)[0]), PartitionSpec(_AXIS)
     if spare := -rows % mesh.size:
         batch = jax.tree.map(lambda a: a[np.arange(rows + spare) % rows], batch)
-    results = jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)(*batch)
-    return jax.tree.map(lambda a: a[:rows], results)
+    each = jax.shard_map(
+        function, in_specs=(PartitionSpec(), spec), out_specs=spec, check_vma=False
+    )
+    return jax.tree.map(lambda a: a[:rows], each(shared, batch))
 
 
 def split_batch(mesh: Mesh | None, batch: Any) -> Any:
@@ -58,7 +62,7 @@ def to_numpy(leaf: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
-def from_numpy(values: np.ndarray, like: Any) -> Any:
+def from_numpy(values: Any, like: Any) -> Any:
     """Undo `to_numpy`."""
     return jax.random.wrap_key_data(values, impl=like.dtype) if is_key(like) else values
 
@@ -169,7 +173,7 @@ def _constrain(mesh: Mesh | None, spec: PartitionSpec, tree: Any) -> Any:
 
 
 def _assemble(shape: tuple, sharding: NamedSharding, shares: list) -> Array:
-    devices = sharding.mesh.local_devices  # type: ignore[union-attr]
+    devices = sharding.mesh.local_devices
     arrays = [jax.device_put(*pair) for pair in zip(shares, devices, strict=True)]
     return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
 

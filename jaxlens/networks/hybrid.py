@@ -15,7 +15,6 @@ from jaxtyping import Array, Float
 from jaxlens import storage
 from jaxlens._arrays import Values, as_floating, is_traced, require, require_good_pixels
 from jaxlens.networks.data import Standardiser, map_batches
-from jaxlens.networks.devices import share_rows
 from jaxlens.networks.flows import Flow
 from jaxlens.networks.octaves import OctaveUnits
 from jaxlens.networks.ridge import affine, tame
@@ -185,8 +184,8 @@ class HybridCompressor(nnx.Module):
 def each_sample(function: Callable, *rows: Any) -> Any:
     """Map over the first axis: in turn on a CPU, whose cache holds one sample, else at once."""
     if jax.default_backend() == "cpu":
-        return share_rows(functools.partial(jax.lax.map, lambda row: function(*row)), rows)
-    return share_rows(jax.vmap(function), *rows)
+        return jax.lax.map(lambda row: function(*row), rows)
+    return jax.vmap(function)(*rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -22,6 +22,7 @@ from jaxlens.networks.data import (
     sample_split,
     split_rows,
 )
+from jaxlens.networks.devices import share_rows
 from jaxlens.networks.hybrid import ROWS_AT_ONCE, HybridCompressor, InformationHead, each_sample
 from jaxlens.networks.ridge import linear_summaries, polynomials, ridge, tame, with_ones
 from jaxlens.networks.rows import (
@@ -188,8 +189,8 @@ def fit_hybrid_compressor(
     before = nnx.clone(model)
     size, even = equal_batches(split[1], _VALIDATED_AT_ONCE)
     options = _JOINT_TRAINING | {"validation_batch_size": size} | training
-    data, validation = ((r, select_rows(streamed, r), theta[r]) for r in (split[0], even))
-    histories["joint"] = train(keys[4], model, _loss, data, validation, context=rows, **options)
+    sets = [(r, select_rows(streamed, r), theta[r]) for r in (split[0], even)]
+    histories["joint"] = train(keys[4], model, _loss, *sets, context=rows, **options)
     # The two are judged on the same noise.
     judged = sample_split(keys[1], split[1:], model.head.centre.size)[0]
     losses = [_score(m.head, (measure(m, judged), theta[judged])) for m in (before, model)]
@@ -201,18 +202,16 @@ def _as_stored(key: Array, row: Any) -> Any:
     return row
 
 
-def _features(
-    model: HybridCompressor, rows: _Rows, key: Array, index: Array, streamed: Any
-) -> Array:
-    def one(row: Array, stored: Any) -> Array:
-        return model.features(*rows.sample(jax.random.fold_in(key, row), row, stored))
+def _features(shared: tuple, batch: tuple) -> Array:
+    model, rows, key = shared
 
-    return each_sample(one, index, streamed)
+    def one(row: Array, streamed: Any) -> Array:
+        return model.features(*rows.sample(jax.random.fold_in(key, row), row, streamed))
+
+    return each_sample(one, *batch)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _jitted_features(graph: Any, state: Any, *arguments: Any) -> Array:
-    return _features(nnx.merge(graph, state), *arguments)
+_jitted_features = jax.jit(_features)
 
 
 def _all_features(
@@ -224,10 +223,9 @@ def _all_features(
     keep: Any = None,
 ) -> np.ndarray:
     """Check the features of the rows `index`, and return those at the places `keep`, or all."""
-    compute = functools.partial(_jitted_features, *nnx.split(model), rows, key)
 
     def checked(batch: tuple, _: int) -> np.ndarray:
-        features = np.asarray(compute(*batch))
+        features = np.asarray(_jitted_features((model, rows, key), batch))
         bad = np.unique(batch[0][~np.isfinite(features).all(axis=1)])[:5]
         require(not bad.size, f"rows {bad} give NaN or infinite values, or maps that are all zero")
         return features
@@ -279,4 +277,4 @@ _score = nnx.jit(_head_loss)
 
 
 def _loss(model: HybridCompressor, batch: tuple, key: Array, rows: _Rows) -> Array:
-    return model.head.loss(_features(model, rows, key, *batch[:2]), batch[2])
+    return model.head.loss(share_rows(_features, (model, rows, key), batch[:2]), batch[2])
