@@ -31,11 +31,28 @@ def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 def as_weights(name: str, weights: Values, geometry: Geometry) -> Any:
     """Convert to real maps; negative or infinite values raise, or become NaN if traced."""
-    maps = geometry.as_maps(name, weights, spin=0)
+    return as_non_negative(name, geometry.as_maps(name, weights, spin=0))
+
+
+def as_non_negative(name: str, maps: Any) -> Any:
+    """The check of `as_weights`, for an array whose shape is known to be right."""
+    require(maps.dtype.kind == "f", f"{name} must be real")
     values = on_host(maps)
     good = (values >= 0) & (values < np.inf)
     require(good, f"{name} must be finite and non-negative")
     return jnp.where(good, maps, jnp.nan) if is_traced(maps) else maps
+
+
+def as_map_weights(name: str, weights: Any, maps: Any, pixel_axes: int) -> Any:
+    """Give one map of weights the rank of `maps`; several must have it already."""
+    if weights.ndim == pixel_axes:
+        weights = weights.reshape((1,) * (maps.ndim - pixel_axes) + weights.shape)
+    if weights.ndim != maps.ndim or not fits(weights.shape, maps.shape):
+        raise ValueError(
+            f"{name} has shape {weights.shape}, but must be one map or have every axis of "
+            f"maps, {maps.shape}: use length 1 for those that share a mask"
+        )
+    return weights
 
 
 def as_one_mask(mask: Values | None, geometry: Geometry) -> np.ndarray:

@@ -50,6 +50,11 @@ class Geometry(eqx.Module):
         """The solid angle of one pixel."""
 
     @property
+    def quadrature_sr(self) -> Any:
+        """The solid angle that each pixel stands for; it broadcasts to `pixel_shape`."""
+        return self.pixel_area_sr
+
+    @property
     @abc.abstractmethod
     def band_limit(self) -> float:
         """The largest multipole that is resolved in every direction."""

@@ -18,7 +18,7 @@ from jaxlens._arrays import (
     require_good_pixels,
     zero_outside,
 )
-from jaxlens.geometry._weights import as_weights, fits
+from jaxlens.geometry._weights import as_map_weights, as_weights
 from jaxlens.geometry.base import ARCMIN, Geometry, require_spin
 from jaxlens.geometry.harmonic import filter_maps
 from jaxlens.geometry.patch import Patch
@@ -63,13 +63,7 @@ def smooth(
         require_good_pixels("maps", maps)
         return _convolve(maps, geometry, sigma, valid, iterations, bounded=False)
     mask = as_weights("mask", mask, geometry)
-    if mask.shape == geometry.pixel_shape:
-        mask = mask.reshape((1,) * (maps.ndim - mask.ndim) + mask.shape)
-    if mask.ndim != maps.ndim or not fits(mask.shape, maps.shape):
-        raise ValueError(
-            f"mask has shape {mask.shape}, but must be one map or have every axis of "
-            f"maps, {maps.shape}: use length 1 for those that share a mask"
-        )
+    mask = as_map_weights("mask", mask, maps, len(geometry.pixel_shape))
     maps = zero_outside("maps", maps, mask)
     result, steady = _weighted_mean(maps, geometry, sigma, mask, valid, iterations)
     require(
@@ -93,8 +87,8 @@ def _weighted_mean(
     if not bounded:
         # Under a positive kernel, no pixel weighs less than its own share.
         transfer = _transfer(geometry, sigma.reshape(-1) * ARCMIN, mask)
-        peak = geometry.correlation_from_spectrum(transfer)[0] * geometry.pixel_area_sr
-        steady = ~jnp.any((mask > 0) & (weight < 0.5 * peak * mask))
+        peak = geometry.correlation_from_spectrum(transfer)[0] * geometry.quadrature_sr
+        steady = ~jnp.any((mask > 0) & (weight < 0.5 * jnp.broadcast_to(peak, mask.shape) * mask))
     inverse = jnp.where(mask > 0, 1 / jnp.where(mask > 0, weight, 1), 0)
     return total * nan_unless(valid & steady, inverse), steady
 

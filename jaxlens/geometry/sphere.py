@@ -8,12 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float, Inexact, Int
+from jaxtyping import Array, Complex, Inexact
 
 from jaxlens._arrays import complex_dtype, real_dtype, whole_number
 from jaxlens.geometry import legendre, rings
-from jaxlens.geometry.base import Geometry
 from jaxlens.geometry.sphere_transform import transform
+from jaxlens.geometry.spherical import Spherical, as_precision, as_spins, mode_tables
 from jaxlens.geometry.staircase import Layout
 from jaxlens.geometry.zone import Zone
 
@@ -21,7 +21,7 @@ from jaxlens.geometry.zone import Zone
 DEFAULT_ITERATIONS = 5
 
 
-class Sphere(Geometry):
+class Sphere(Spherical):
     """HEALPix pixels in RING order, with the tables of their harmonic transforms.
 
     Build one per resolution and pass it as an argument through `jax.jit`: a
@@ -45,12 +45,8 @@ class Sphere(Geometry):
     """
 
     nside: int = eqx.field(static=True)
-    lmax: int = eqx.field(static=True)
     zones: dict[int, tuple[Zone, ...]] = eqx.field(repr=False)
-    degree: Int[Array, " nalm"] = eqx.field(repr=False)
     layout: Layout = eqx.field(repr=False)
-    polynomials: Float[Array, "ell lag"] = eqx.field(repr=False)
-    lag_weights: Float[Array, " lag"] = eqx.field(repr=False)
 
     def __init__(
         self,
@@ -65,31 +61,11 @@ class Sphere(Geometry):
         self.lmax = lmax = whole_number(
             "lmax", 2 * nside if lmax is None else lmax, 0, 3 * nside - 1
         )
-        if np.ndim(spins) != 1 or not set(spins) <= {0, 2}:
-            raise ValueError(f"spins must be a sequence that holds only 0 and 2, not {spins}")
-        dtype = np.dtype(dtype)
-        if dtype not in (np.float32, np.float64):
-            raise ValueError(f"dtype must be float32 or float64, not {dtype}")
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            raise ValueError("dtype is float64, but JAX is in 32-bit mode: enable jax_enable_x64")
+        spins, dtype = as_spins(spins), as_precision(dtype)
         with jax.ensure_compile_time_eval():
-            self.zones = _build_zones(
-                nside, lmax, sorted(set(spins), reverse=True), dtype, memory_gb
-            )
+            self.zones = _build_zones(nside, lmax, spins, dtype, memory_gb)
             self.layout = Layout(lmax)
-            self.degree = jax.device_put(np.triu_indices(lmax + 1)[1].astype(np.int32))
-            tables = _gauss_legendre(lmax)
-            self.polynomials, self.lag_weights = (jax.device_put(x.astype(dtype)) for x in tables)
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The precision of the tables."""
-        return self.polynomials.dtype
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the plan holds."""
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+        self.degree, self.polynomials, self.lag_weights = mode_tables(lmax, dtype)
 
     @property
     def pixel_shape(self) -> tuple[int, ...]:
@@ -100,22 +76,6 @@ class Sphere(Geometry):
     def pixel_area_sr(self) -> float:
         """The solid angle of one pixel."""
         return math.pi / (3 * self.nside**2)
-
-    @property
-    def band_limit(self) -> float:
-        """`lmax`."""
-        return float(self.lmax)
-
-    @property
-    def ell(self) -> Float[Array, " modes"]:
-        """The degree of each coefficient."""
-        return self.degree.astype(self.dtype)
-
-    @property
-    def shear_factor(self) -> Float[Array, " modes"]:
-        """sqrt((l + 2)(l - 1) / (l (l + 1))), and 0 below l = 2."""
-        ell = jnp.maximum(self.ell, 1)
-        return jnp.sqrt((ell + 2) * (ell - 1) / (ell * (ell + 1)))
 
     def to_harmonic(
         self, maps: Array, spin: int = 0, iterations: int | None = None
@@ -145,37 +105,6 @@ class Sphere(Geometry):
         flat = modes.reshape(-1, fields, self.degree.size).astype(complex_dtype(modes.dtype))
         return self._transform(flat, spin, fields, adjoint=False).reshape(batch + self.pixel_shape)
 
-    def white_modes(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Complex[Array, "..."]:
-        """Draw the coefficients of real Gaussian fields with C_ell = 1."""
-        z = jax.random.normal(key, shape + self.degree.shape, complex_dtype(dtype))
-        return jnp.where(jnp.broadcast_to(self._m_is_zero, z.shape), math.sqrt(2) * z.real, z)
-
-    @property
-    def spectrum_ell(self) -> Float[Array, " nodes"]:
-        """0 to `lmax`."""
-        return jnp.arange(self.lmax + 1, dtype=self.dtype)
-
-    def per_mode(self, spectrum: Array) -> Float[Array, "..."]:
-        """Repeat each C_ell for its orders."""
-        if spectrum.shape[-1] != self.lmax + 1:
-            raise ValueError(
-                f"spectrum has {spectrum.shape[-1]} multipoles, but lmax = {self.lmax} "
-                f"needs {self.lmax + 1}"
-            )
-        return spectrum[..., self.degree]
-
-    def correlation_from_spectrum(self, spectrum: Array) -> Float[Array, "..."]:
-        """The correlation at zero lag and at Gauss-Legendre nodes in cos(theta)."""
-        modes = (2 * self.spectrum_ell + 1) / (4 * math.pi)
-        weighted = spectrum * jnp.broadcast_to(modes, spectrum.shape)
-        return jnp.matmul(weighted, self.polynomials, precision="highest").astype(spectrum.dtype)
-
-    def spectrum_from_correlation(self, correlation: Array) -> Float[Array, "..."]:
-        """Project on to Legendre polynomials; power up to 3 lmax does not alias."""
-        weighted = correlation * jnp.broadcast_to(self.lag_weights, correlation.shape)
-        spectrum = jnp.matmul(weighted, self.polynomials.T, precision="highest")
-        return spectrum.astype(correlation.dtype)
-
     def as_maps(self, name: str, maps: Any, *, spin: int | None = None) -> Any:
         """Convert an argument to maps on this sphere, or say why it is none."""
         shape = jnp.shape(maps) if hasattr(maps, "shape") else ()
@@ -185,17 +114,6 @@ class Sphere(Geometry):
                 f"and this Sphere has {self.pixel_shape[0]} pixels"
             )
         return super().as_maps(name, maps, spin=spin)
-
-    @property
-    def _m_is_zero(self) -> Array:
-        return jnp.arange(self.degree.size) <= self.lmax
-
-    def _defined_part(self, alm: Array, spin: int) -> Array:
-        """Drop the degrees below the spin, and the imaginary part at m = 0."""
-        exists = (self.degree >= spin)[None, None]
-        return jax.lax.complex(
-            alm.real * exists, alm.imag * (exists & ~self._m_is_zero[None, None])
-        )
 
     def _transform(self, x: Array, spin: int, fields: int, *, adjoint: bool) -> Array:
         if spin not in self.zones:
@@ -241,12 +159,3 @@ def _build_zones(
             blocks = (legendre.LegendreBlock(s.depth, *jax.device_put(next(tables))) for s in group)
             built[spin] += (Zone(rings.build_rings(nside, ring, mmax, dtype), tuple(blocks)),)
     return built
-
-
-def _gauss_legendre(lmax: int) -> tuple[np.ndarray, np.ndarray]:
-    """P_ell at zero lag and at 2 lmax + 1 nodes, and the weights over the sphere."""
-    from scipy.special import roots_legendre
-
-    nodes, weights = roots_legendre(2 * lmax + 1)
-    polynomials = np.polynomial.legendre.legvander(np.append(1.0, nodes[::-1]), lmax)
-    return np.ascontiguousarray(polynomials.T), 2 * np.pi * np.append(0.0, weights[::-1])

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from jaxlens.geometry.legendre import BlockShape, next_degree, recurrence_coefficients
+from jaxlens.geometry.legendre import BlockShape, next_degree, recurrence_coefficients, tabulate
+from jaxlens.geometry.staircase import depth_from
 
 
 def wigner_d(lmax: int, m: int, n: int, cos_theta: np.ndarray) -> np.ndarray:
@@ -35,3 +36,43 @@ def wigner_d(lmax: int, m: int, n: int, cos_theta: np.ndarray) -> np.ndarray:
         np.multiply(value, 1 / math.sqrt(2 * degree + 1), out=table[degree])
         value, rise = next_degree(value, rise, steps[degree], versine)
     return table
+
+
+def spin_harmonics(lmax: int, spin: int, theta: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Tabulate sY_lm(theta, 0) as `(m, theta, ell)`, on any rings, the poles included.
+
+    Orders run from 0 to `lmax` for spin 0, and from `-lmax` for spin 2.
+    """
+    size = lmax + 1
+    table = np.zeros((2 * size - 1 if spin else size, theta.size, size), dtype)
+    for m in np.array_split(np.arange(size), 1 + lmax // 32):
+        shape = BlockShape(np.maximum(theta, 1e-30), m, depth_from(int(m[0]), lmax), spin, lmax)
+        block = np.asarray(tabulate(shape, dtype, stored=True)[0]).swapaxes(1, 2)
+        block = block.reshape(m.size, 2 * shape.depth, -1, theta.size)
+        for order, first, rows in zip(m, shape.first_ell, block, strict=True):
+            ell = np.arange(max(order, spin), size)
+            if spin:
+                # Undo the signs with which the HEALPix transform stores both helicities.
+                table[lmax - order][:, ell] = -rows[ell - first, 1].T * (-1) ** ell
+            table[order - size][:, ell] = rows[ell - first, 0].T * (-1 if spin else 1)
+    return table
+
+
+def quarter_turns(ell: np.ndarray, size: int) -> np.ndarray:
+    """Tabulate d^ell_mn(pi / 2) as `(ell, m, n)` for m and n below `size`, up to ell = 2048.
+
+    The recurrence runs down in m from m = ell, the direction in which it is stable.
+    """
+    from scipy.special import gammaln
+
+    degree, n = ell[:, None], np.arange(size)
+    # The first values are as small as 2^-ell, so all are kept 2^1000 times too large.
+    binomial = gammaln(2 * degree + 1) - gammaln(degree + n + 1) - gammaln(abs(degree - n) + 1)
+    first = np.exp(binomial / 2 + (1000 - degree) * math.log(2))
+    first *= (-1.0) ** (degree - n) * (n <= degree)
+    table = np.zeros((ell.size, size + 2, size))
+    for m in range(int(ell.max()), -1, -1):
+        below, above = (np.sqrt(np.maximum((degree - k) * (degree + k + 1), 1)) for k in (m, m + 1))
+        rest = (2 * n * table[:, m + 1] - above * table[:, m + 2]) / below
+        table[:, m] = np.where(degree == m, first, rest)
+    return table[:, :size] * 2.0**-1000

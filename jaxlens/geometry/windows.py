@@ -13,6 +13,7 @@ from jaxlens.geometry.base import Geometry, check_spin
 from jaxlens.geometry.harmonic import filter_maps
 from jaxlens.geometry.patch import Patch
 from jaxlens.geometry.rings import colatitude
+from jaxlens.geometry.sphere import Sphere
 
 #: The table runs to this multiple of nside.
 _REACH = 8
@@ -62,7 +63,9 @@ def pixel_window(geometry: Geometry, spin: Any = 0) -> Float[Array, " modes"]:
         ny, nx = geometry.shape
         y, x = np.sinc(np.fft.fftfreq(ny)), np.sinc(np.fft.rfftfreq(nx))
         return jnp.asarray(np.outer(y, x).ravel())
-    return healpix_window(np.sqrt(geometry.pixel_shape[0] / 12), geometry.ell, spin)
+    if not isinstance(geometry, Sphere):
+        raise ValueError(f"a {type(geometry).__name__} holds point samples, so has no pixel window")
+    return healpix_window(geometry.nside, geometry.ell, spin)
 
 
 def apply_pixel_window(

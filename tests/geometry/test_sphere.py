@@ -9,13 +9,7 @@ from jax.test_util import check_grads
 import jaxlens as jl
 from benchmarks.harness import peak_error
 from benchmarks.reference import harmonic as reference
-
-
-def random_alm(lmax, seed=0):
-    """T, E and B of real fields."""
-    ell, m = hp.Alm.getlm(lmax)
-    real, imaginary = np.random.default_rng(seed).normal(size=(2, 3, ell.size))
-    return (real + 1j * imaginary * (m > 0)) * (ell >= np.array([[0], [2], [2]]))
+from benchmarks.reference.rotation import random_alm
 
 
 def errors_against_healpy(sky):
