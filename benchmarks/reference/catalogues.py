@@ -20,10 +20,9 @@ DES_RESPONSE = np.array([0.7636, 0.7182, 0.6887, 0.6154])
 KIDS_EDGES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 1.2])
 KIDS_M = np.array([-0.009, -0.011, -0.015, 0.002, 0.007])
 SHEARS = ("1p", "1m", "2p", "2m")
+COLUMNS = ("ra", "dec", "e1", "e2", "weight", "bin")
 #: The fields of a `CatalogueLayout` for the files of `write_generic`.
-GENERIC_LAYOUT = {name: name for name in ("ra", "dec", "e1", "e2", "weight", "bin")} | {
-    "convention": "treecorr"
-}
+GENERIC_LAYOUT = {name: name for name in COLUMNS} | {"convention": "treecorr"}
 
 
 def write_columns(path, columns):
@@ -42,8 +41,7 @@ def write_columns(path, columns):
 
 def write_generic(path, ra, dec, e1, e2, weight, bins):
     """One table with the columns of `GENERIC_LAYOUT`, in the format of the suffix."""
-    columns = {"ra": ra, "dec": dec, "e1": e1, "e2": e2, "weight": weight, "bin": bins}
-    return write_columns(path, columns)
+    return write_columns(path, dict(zip(COLUMNS, (ra, dec, e1, e2, weight, bins), strict=True)))
 
 
 def write_des_y3(path, ra, dec, e1, e2, weight, bins, response=DES_RESPONSE):
@@ -107,3 +105,28 @@ def sphere_maps(nside, ra, dec, e, weight, transport=True):
     )
     divisor = np.where(total > 0, total, 1)
     return (g1 + 1j * g2) / divisor, total, square / (2 * divisor**2), count
+
+
+def read_columns(path):
+    """The whole columns of a file of `write_generic`."""
+    suffix = Path(path).suffix
+    if suffix == ".h5":
+        with h5py.File(path) as file:
+            return [file[name][:] for name in COLUMNS]
+    table = fits.getdata(path) if suffix == ".fits" else parquet.read_table(path)
+    return [np.asarray(table[name]) for name in COLUMNS]
+
+
+def whole_column_maps(path, nside, bins):
+    """The usual way to `sphere_maps`: every bin at once, with no checks and no transport."""
+    ra, dec, e1, e2, weight, label = read_columns(path)
+    weight, label, npix = weight.astype(float), label.astype(int), 12 * nside**2
+    cell = label * npix + hp.ang2pix(nside, ra, dec, lonlat=True)
+    norm = np.bincount(label, weight)
+    we1, we2 = (weight * (e - (np.bincount(label, weight * e) / norm)[label]) for e in (e1, e2))
+    total, g1, g2, square, count = (
+        np.bincount(cell, w, bins * npix).reshape(bins, npix)
+        for w in (weight, we1, we2, we1**2 + we2**2, None)
+    )
+    divisor = np.where(total > 0, total, 1)
+    return (1j * g2 - g1) / divisor, total, square / (2 * divisor**2), count

@@ -8,7 +8,7 @@ import difflib
 import gzip
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +20,8 @@ from jaxlens.io._row_numbers import WINDOW, RowLabels
 
 #: FITS stores whole rows, so a wide table is read in fewer rows at a time.
 _FITS_BYTES = 2**25
+#: Each compressed HDF5 column keeps two chunks of any size, so that none is decompressed twice.
+_HDF5_CACHE = {"rdcc_nslots": 2, "rdcc_nbytes": 2**31}
 _ELEMENT = re.compile(r"(.+)\[(\d+)\]")
 
 Columns: TypeAlias = dict[str, np.ndarray]
@@ -66,7 +68,7 @@ def read_chunks(
     start = 0
     try:
         for raw, labels in source:
-            columns = {name: _vector(raw[part[0]], *part) for name, part in parts.items()}
+            columns = {name: _vector(raw, *part) for name, part in parts.items()}
             yield Chunk(start, columns, labels)
             start += len(raw[stored[0]])
     except (OSError, EOFError, zlib.error) as error:
@@ -78,8 +80,16 @@ def _split(name: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (name, None)
 
 
-def _vector(values: np.ndarray, name: str, element: int | None) -> np.ndarray:
+def _with_masks(names: list[str], present: Container[str]) -> list[str]:
+    """Add the columns in which Astropy says which values of another are masked."""
+    return names + [f"{name}.mask" for name in names if f"{name}.mask" in present]
+
+
+def _vector(raw: Columns, name: str, element: int | None) -> np.ndarray:
     """One number for each row, in native byte order."""
+    values = raw[name]
+    if f"{name}.mask" in raw:
+        values = np.ma.masked_array(values, raw[f"{name}.mask"])
     require(values.dtype.kind in "biuf", f"column {name} holds {values.dtype}, not real numbers")
     values = values.reshape(len(values), -1)
     width = values.shape[1]
@@ -102,7 +112,7 @@ def _fits(file: Path, table: Any, names: list[str], rows: int) -> Iterator[tuple
         for name in names:
             if name.upper() not in column_names(hdu):
                 raise _absent(name, hdu.columns.names)
-        columns = {name: hdu.columns[name] for name in names}
+        columns = {name: hdu.columns[name] for name in _with_masks(names, hdu.columns.names)}
         record, total = hdu.columns.dtype.newbyteorder(">"), hdu.header["NAXIS2"]
         require(record.itemsize == hdu.header["NAXIS1"], "its columns do not fill NAXIS1 bytes")
         offset = hdu.fileinfo()["datLoc"]
@@ -161,13 +171,15 @@ def _hdf5(
     import h5py
 
     with contextlib.ExitStack() as stack:
-        root = stack.enter_context(h5py.File(file, "r"))
+        root = stack.enter_context(h5py.File(file, "r", **_HDF5_CACHE))
         node = root.get(str(table or "/"))
         require(
             node is not None,
             f"it has no table {table}, or that links to a file that is missing; "
             f"its root holds {list(root)[:12]}",
         )
+        if isinstance(node, h5py.Dataset):
+            names = _with_masks(names, node.dtype.names or ())
         columns = {name: _hdf5_column(root, node, name) for name in names}
         lengths = {name: len(column) for name, column in columns.items()}
         require(len(set(lengths.values())) == 1, f"its columns differ in length: {lengths}")
@@ -208,10 +220,13 @@ def _parquet(file: Path, table: Any, names: list[str], rows: int) -> Iterator[tu
     require(table is None, f"a Parquet file is one table, so table={table!r} has no meaning")
     try:
         # With a buffer, pages are read as they are needed, and not a whole row group at once.
-        with parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as source:
+        with parquet.ParquetFile(
+            file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        ) as source:
             for name in names:
                 if name not in source.schema_arrow.names:
                     raise _absent(name, source.schema_arrow.names)
+            names = _with_masks(names, source.schema_arrow.names)
             for group in range(source.num_row_groups):
                 for batch in source.iter_batches(rows, [group], names, use_threads=False):
                     yield {name: _from_arrow(name, batch[name]) for name in names}, {}

@@ -13,8 +13,8 @@ from jaxlens.io._columns import Chunk, read_chunks
 from jaxlens.io._files import reading
 from jaxlens.io.catalogue_layouts import MOST_BINS, SHEARS, CatalogueLayout, per_bin
 
-#: Noisy estimators give ellipticities beyond 1, but none near sentinels such as -9.99 and -99.
-_LARGEST_SHAPE = 9
+#: Noisy estimators give ellipticities beyond 1, but none near sentinels such as -9 and -99.
+_LARGEST_SHAPE = 8
 #: Metacalibration's responses of single galaxies reach 100.
 _LARGEST_RESPONSE = 900
 
@@ -48,9 +48,15 @@ class Galaxies:
     def within(self, name: str, low: Any, high: Any, meaning: str) -> np.ndarray:
         """A column in float64, whose values must lie from `low` to `high`."""
         values = self._floats(name)
-        # -99 marks a missing value even where it is in range.
-        good = (values >= low) & (values <= high) & (values != -99)
-        self._require(good, name, f"{meaning} from {low:g} to {high:g}")
+        self._require(
+            (values >= low) & (values <= high), name, f"{meaning} from {low:g} to {high:g}"
+        )
+        return values
+
+    def response(self, name: str) -> np.ndarray:
+        """A column of responses, whose range holds two common marks of a missing value."""
+        values = self.within(name, -_LARGEST_RESPONSE, _LARGEST_RESPONSE, "a response")
+        self._require(abs(values) != 99, name, "a response, but the mark of a missing one")
         return values
 
     def shape(self, component: int) -> np.ndarray:
@@ -158,20 +164,10 @@ def calibrate(files: Sequence[Path], layout: CatalogueLayout, rows: int) -> Cali
     shears = SHEARS if layout.sheared else ()
     totals: defaultdict[Any, np.ndarray] = defaultdict(functools.partial(np.zeros, MOST_BINS))
     seen = 0
-    for plain, *others in scan(files, layout, layout.calibration_columns, (None, *shears), rows):
+    for plain, *sheared in scan(files, layout, layout.calibration_columns, (None, *shears), rows):
         seen += len(plain.chunk.columns[layout.e1])
-        totals[None, "weight"] += plain.total(1)
-        totals[None, "e1"] += plain.total(plain.shape(0))
-        totals[None, "e2"] += plain.total(plain.shape(1))
-        for name in layout.response_columns:
-            response = plain.within(name, -_LARGEST_RESPONSE, _LARGEST_RESPONSE, "a response")
-            totals[None, "response"] += plain.total(response) / len(layout.response_columns)
-        if isinstance(layout.m, str):
-            m = plain.within(layout.m, -_LARGEST_SHAPE, _LARGEST_SHAPE, "a bias")
-            totals[None, "m"] += plain.total(m)
-        for index, galaxies in enumerate(others):
-            totals[galaxies.shear, "weight"] += galaxies.total(1)
-            totals[galaxies.shear, "e"] += galaxies.total(galaxies.shape(index // 2))
+        for name, value in _bin_sums(plain, *sheared).items():
+            totals[name] += value
 
     bins = layout.bins or 1 + int(np.flatnonzero(totals[None, "weight"]).max(initial=0))
 
@@ -200,6 +196,21 @@ def calibrate(files: Sequence[Path], layout: CatalogueLayout, rows: int) -> Cali
         f"{source(files)}: the response and 1 + m must be positive, not {response} and {1 + m}",
     )
     return Calibration(response, change, m, mean_shear, seen)
+
+
+def _bin_sums(plain: Galaxies, *sheared: Galaxies) -> dict[Any, np.ndarray]:
+    """A chunk's weighted sums over each bin, by shear and quantity."""
+    layout = plain.layout
+    values: dict[str, Any] = {"weight": 1, "e1": plain.shape(0), "e2": plain.shape(1)}
+    if names := layout.response_columns:
+        values["response"] = sum(map(plain.response, names)) / len(names)
+    if isinstance(layout.m, str):
+        values["m"] = plain.within(layout.m, -_LARGEST_SHAPE, _LARGEST_SHAPE, "a bias")
+    sums: dict[Any, np.ndarray] = {(None, name): plain.total(x) for name, x in values.items()}
+    for index, galaxies in enumerate(sheared):
+        sums[galaxies.shear, "weight"] = galaxies.total(1)
+        sums[galaxies.shear, "e"] = galaxies.total(galaxies.shape(index // 2))
+    return sums
 
 
 def source(files: Sequence[Path]) -> str:

@@ -22,7 +22,8 @@ from jaxlens.geometry.projection import sky_positions
 from jaxlens.io._files import PathName
 from jaxlens.io._galaxies import Calibration, calibrate, check_columns, scan, source
 from jaxlens.io.catalogue_layouts import CatalogueLayout, catalogue_layout
-from jaxlens.survey.placing import Placed, convention_signs, on_patches, on_sphere, phase
+from jaxlens.survey.catalogue import convention_signs
+from jaxlens.survey.placing import Placed, on_patches, on_sphere, phase
 
 _KIND = "catalogue_maps"
 #: The float64 sums and the results of one pixel of one bin, without and with `noise`.
@@ -59,6 +60,8 @@ class CatalogueMaps(eqx.Module):
         centres_deg: `(centre, 2)` right ascension and declination, or None on the sphere.
         patch: The pixels of each patch, or None on the sphere.
         layout: How the files were read.
+        files: Their names.
+        key_data: `jax.random.key_data` of the key that drew `noise`, or None.
     """
 
     gamma: np.ndarray
@@ -78,6 +81,8 @@ class CatalogueMaps(eqx.Module):
     area_deg2: float = eqx.field(static=True)
     rows: int = eqx.field(static=True)
     layout: CatalogueLayout = eqx.field(static=True)
+    files: tuple[str, ...] = eqx.field(static=True, default=())
+    key_data: np.ndarray | None = None
 
     def save(self, path: PathName, *, overwrite: bool = False) -> None:
         """Write the maps, and how they were made, to one file."""
@@ -85,6 +90,7 @@ class CatalogueMaps(eqx.Module):
         metadata = {
             "area_deg2": self.area_deg2,
             "rows": self.rows,
+            "files": self.files,
             "patch": self.patch and [self.patch.shape, self.patch.pixel_arcmin],
             # As text, because an edge may be infinite.
             "layout": json.dumps(dataclasses.asdict(self.layout)),
@@ -103,6 +109,7 @@ class CatalogueMaps(eqx.Module):
             rows=stored.metadata["rows"],
             patch=patch and Patch(*patch),
             layout=CatalogueLayout(**layout),
+            files=tuple(stored.metadata.get("files", ())),
         )
 
 
@@ -146,13 +153,15 @@ def read_catalogue(
     files = _files(paths)
     chunk_rows = whole_number("chunk_rows", chunk_rows)
     grid = _grid(nside, patch, centres_deg)
-    rng = None if key is None else np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    key_data = None if key is None else np.asarray(jax.random.key_data(key))
+    rng = None if key is None else np.random.default_rng(key_data)
 
     def require_room(bins: int) -> None:
         gigabytes = bins * grid.maps * math.prod(grid.shape) * _PIXEL_BYTES[key is not None] / 1e9
         require(
             gigabytes <= max_gigabytes,
-            f"{bins} bins of these maps need {gigabytes:.3g} GB: "
+            f"maps of shape {(bins, *grid.shape)} need {gigabytes:.3g} GB"
+            f"{f' for {grid.maps} patches' * (grid.maps > 1)}: "
             f"use fewer pixels, or raise max_gigabytes from {max_gigabytes}",
         )
 
@@ -172,6 +181,8 @@ def read_catalogue(
         centres_deg=None if patch is None else np.array(centres_deg, float),
         patch=patch,
         layout=layout,
+        files=tuple(file.name for file in files),
+        key_data=key_data,
     )
 
 

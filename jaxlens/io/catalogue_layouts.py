@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlens._arrays import require
-from jaxlens.survey.placing import convention_signs
+from jaxlens.survey.catalogue import convention_signs
 
 #: The most tomographic bins that a catalogue may have.
 MOST_BINS = 127

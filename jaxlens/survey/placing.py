@@ -8,13 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlens._arrays import require
 from jaxlens.geometry.base import ARCMIN
 from jaxlens.geometry.patch import Patch
 from jaxlens.geometry.projection import pixel_coordinates, shear_rotation
-
-#: The signs that take each convention's (e1, e2) to the (theta, phi) basis.
-_CONVENTIONS = {"healpix": (1, 1), "iau": (1, -1), "treecorr": (-1, 1), "dorian": (-1, -1)}
 
 
 class Placed(NamedTuple):
@@ -29,15 +25,6 @@ class Placed(NamedTuple):
     galaxies: Any
     pixel: np.ndarray
     rotation: np.ndarray
-
-
-def convention_signs(convention: Any) -> tuple[int, int]:
-    """The signs that take a convention's (e1, e2) to the (theta, phi) basis."""
-    require(
-        isinstance(convention, str) and convention in _CONVENTIONS,
-        f"convention must be one of {', '.join(_CONVENTIONS)}, not {convention!r}",
-    )
-    return _CONVENTIONS[convention]
 
 
 def sphere_pixels(nside: int, ra: np.ndarray, dec: np.ndarray) -> np.ndarray:

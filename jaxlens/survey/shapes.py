@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxlens._arrays import Values, as_floating, require
 from jaxlens.geometry import Sphere
 from jaxlens.survey._deviates import direction, uniform_pair
+from jaxlens.survey.placing import sphere_pixels
 
 
 class ShapeCatalogue(eqx.Module):
@@ -54,8 +55,6 @@ class ShapeCatalogue(eqx.Module):
         *,
         correction: Any,
     ) -> None:
-        import healpy
-
         weights = np.ones(np.shape(ra_deg)) if weights is None else weights
         ra, dec, x, y, label, w = _weighted_rows(
             ra_deg=ra_deg, dec_deg=dec_deg, e1=e1, e2=e2, bins=bins, weights=weights
@@ -68,7 +67,7 @@ class ShapeCatalogue(eqx.Module):
         )
         npix = sky.pixel_shape[0]
         require(labels.size * npix < 2**31, "bins times pixels must be below 2**31")
-        cell = label.astype(int) * npix + healpy.ang2pix(sky.nside, ra, dec, lonlat=True)
+        cell = label.astype(int) * npix + sphere_pixels(sky.nside, *np.radians([ra, dec]))
         order = np.argsort(cell, kind="stable")
         modulus = w * np.hypot(x, y) / np.bincount(cell, w)[cell]
         variance = np.bincount(cell, modulus**2, labels.size * npix).reshape(-1, npix)

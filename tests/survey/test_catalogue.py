@@ -10,7 +10,8 @@ import treecorr
 from jax.test_util import check_grads
 
 from benchmarks.reference import patches as reference
-from jaxlens.geometry import Patch
+from benchmarks.reference.catalogues import sphere_maps
+from jaxlens.geometry import Patch, Sphere
 from jaxlens.geometry.projection import sky_to_pixel
 from jaxlens.survey.catalogue import bin_catalogue
 
@@ -27,7 +28,7 @@ def binned(centre=(359, 60), **changes):
     ra, dec = one_per_pixel(*centre)
     arguments = {"ra_deg": ra, "dec_deg": dec, "e1": E1, "e2": E2, "weights": WEIGHTS}
     arguments |= {"centre_ra_deg": centre[0], "centre_dec_deg": centre[1], "convention": "healpix"}
-    return bin_catalogue(patch=PATCH, **arguments | changes)
+    return bin_catalogue(geometry=PATCH, **arguments | changes)
 
 
 @pytest.mark.parametrize("centre", [(359, 60), (30, 90), (200, -87)])
@@ -84,6 +85,30 @@ def test_weighted_mean_and_empty_pixels():
         assert np.isfinite(slopes[1]).all()
 
 
+def test_sphere_matches_reference():
+    ra, dec = np.random.default_rng(1).uniform([0, -90], [360, 90], (35, 2)).T
+    actual = bin_catalogue(ra, dec, [E1, E2], E2, Sphere(1), weights=WEIGHTS, convention="iau")
+    for n, e1 in enumerate([E1, E2]):
+        gamma, weight, *_ = sphere_maps(1, ra, dec, e1 - 1j * E2, WEIGHTS)
+        np.testing.assert_allclose(actual.gamma[n], gamma, atol=1e-6)
+        np.testing.assert_allclose(actual.weight[n], weight, rtol=1e-6)
+
+
+def test_empty_pixels_of_the_sphere_have_finite_gradients():
+    sky, one = Sphere(1), np.arange(12) == 4
+
+    def gamma(e1, weights):
+        maps = bin_catalogue([0, 0], [0, 0], e1, [0, 0], sky, weights=weights, convention="healpix")
+        return maps.gamma.real
+
+    e1, weights = jnp.array([0.1, 0.3]), jnp.array([1.0, 3.0])
+    np.testing.assert_allclose(gamma(e1, weights), 0.25 * one, rtol=1e-6)
+    slopes = jax.jit(jax.grad(lambda *a: gamma(*a).sum(), (0, 1)))(e1, weights)
+    np.testing.assert_allclose(slopes, [[0.25, 0.75], [-0.0375, 0.0125]], rtol=1e-5)
+    with pytest.raises(ValueError, match="a Sphere takes neither"):
+        bin_catalogue([0], [0], [0], [0], sky, centre_ra_deg=0, convention="iau")
+
+
 def test_transformations():
     def gamma(e1, weights):
         return binned(e1=e1, weights=weights).gamma
@@ -104,6 +129,7 @@ def test_transformations():
         ({"weights": -WEIGHTS}, "weights"),
         ({"dec_deg": np.full(35, 150.0)}, "dec_deg"),
         ({"centre_ra_deg": 179, "centre_dec_deg": -60}, "no galaxy"),
+        ({"centre_dec_deg": None}, "a Patch needs"),
         ({"centre_ra_deg": [1, 2]}, "single numbers"),
     ],
 )
