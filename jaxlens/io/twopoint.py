@@ -6,7 +6,14 @@ import equinox as eqx
 import numpy as np
 
 from jaxlens._arrays import Values, require
-from jaxlens.io._files import PathName, column_names, open_fits, read_columns, reading
+from jaxlens.io._files import (
+    PathName,
+    column_names,
+    open_fits,
+    read_columns,
+    reading,
+    require_small_table,
+)
 
 #: The format's codes for xi+ and xi-.
 _QUANTITIES = {"xi+": "G+R", "xi-": "G-R"}
@@ -109,7 +116,9 @@ def _arcmin(table: Any, name: str) -> np.ndarray:
 
 def _read_covariance(hdus: Any, tables: list[Any]) -> np.ndarray:
     require("COVMAT" in hdus, "it has no covariance, COVMAT")
-    header, matrix = hdus["COVMAT"].header, np.asarray(hdus["COVMAT"].data, float)
+    header = hdus["COVMAT"].header
+    require_small_table("its COVMAT", hdus["COVMAT"].size)
+    matrix = np.asarray(hdus["COVMAT"].data)
     require(matrix.ndim == 2 and len(matrix) == len(matrix.T), "its COVMAT is not a square matrix")
     starts = {
         header[key].lower(): header.get(key.replace("NAME", "STRT"), -1) for key in header["NAME_*"]
@@ -124,7 +133,7 @@ def _read_covariance(hdus: Any, tables: list[Any]) -> np.ndarray:
             f"its COVMAT has {end - start} rows for the {len(table.data)} points of {table.name}",
         )
         rows += range(start, end)
-    covariance = matrix[np.ix_(rows, rows)]
+    covariance = matrix[np.ix_(rows, rows)].astype(float)
     variance = covariance.diagonal()
     asymmetry = (covariance - covariance.T) ** 2
     require(

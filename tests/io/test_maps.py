@@ -4,7 +4,9 @@ import pytest
 from astropy.io import fits
 
 from jaxlens._arrays import require_good_pixels
-from jaxlens.io import degrade_mask, read_map, read_mask
+from jaxlens.cosmology import Cosmology
+from jaxlens.io import degrade_mask, read_map, read_mask, run_from_arrays
+from jaxlens.io._degrade import list_subpixels, sum_subpixels
 
 
 def height(nest=False):
@@ -96,6 +98,17 @@ def test_damaged_files(path):
             read_map(path)
 
 
+@pytest.mark.filterwarnings("ignore::astropy.utils.exceptions.AstropyUserWarning")
+def test_damage_to_a_compressed_file_is_never_read_as_values(tmp_path):
+    path = write(tmp_path / "map.fits.gz", np.random.default_rng(0).random(12 * 32**2))
+    whole = path.read_bytes()
+    for place in (20, len(whole) // 2, len(whole) - 6):
+        for content in (whole[:place], whole[:place] + b"??" + whole[place + 2 :]):
+            path.write_bytes(content)
+            with pytest.raises(ValueError, match=r"map\.fits\.gz: "):
+                read_map(path)
+
+
 def test_masks_degrade_to_fractions_without_overflow(path):
     np.testing.assert_array_equal(degrade_mask(np.ones(3072, np.uint8), 1), np.ones(12))
     covered = np.random.default_rng(0).random(3072) < 0.6
@@ -107,6 +120,13 @@ def test_masks_degrade_to_fractions_without_overflow(path):
     nested = healpy.reorder(np.where(covered, 1, healpy.UNSEEN), r2n=True)
     np.testing.assert_array_equal(read_mask(write(path, nested, nest=True), 2), expected)
     np.testing.assert_array_equal(read_mask(path), covered)
+
+
+def test_counts_are_summed_without_overflow():
+    sums = sum_subpixels(np.full(48, 20_000, np.int16), list_subpixels(2, 1))
+    assert sums.tolist() == [80_000] * 12
+    run = run_from_arrays(Cosmology(), [0.0, 0.1], counts=np.full((1, 3072), 10**6, np.int32))
+    np.testing.assert_array_equal(run.read().delta, np.zeros((1, 3072)))
 
 
 def test_bad_masks():

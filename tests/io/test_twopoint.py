@@ -1,3 +1,6 @@
+import math
+import os
+
 import numpy as np
 import pytest
 from astropy.io import fits
@@ -44,6 +47,7 @@ def save(tmp_path, *hdus):
         "\ufeff" + CLEAN.replace(" ", ", "),
         "DES Y3, 2 bins\n;;\nz;1;2\n" + CLEAN.replace(" ", ";") + ";;\n",
         '"z","a","b"\n"0.1","1","0",\n0.3,3,2,\n0.5,0,2,',
+        '"# DES, Y3","",""\n"z","n, low","n, high",""\n0.1,1,0,""\n0.3,3,2,""\n0.5,0,2,""\n',
         "# z n\n  .5 0  2 # last\n0.3 3 2\n0.1 1 0\n",
         "0.1 1e60 0\n0.3 3e60 2e-60\n0.5 0 2e-60\n",
         "r\xe9sum\xe9\n".encode("latin-1") + CLEAN.encode(),
@@ -78,11 +82,26 @@ def test_text_as_people_save_it(tmp_path, content):
         ("0.1 0\n0.2 0\n", "empty bin"),
         ("0.1\n0.2\n", "two columns"),
         ("z n\n", "no rows"),
+        ('0.1,"1,200"\n0.3,"3,400"\n0.5,"2,100"\n', "line 1.*thousands separators"),
+        ("z,a,b\n0.1,1,\n0.3,3,\n", "line 2 has an empty cell under 'z,a,b'"),
+        ("# z\ta\tb\n\n0.1\t\t1\n0.3\t\t3\n", "line 3 has an empty cell"),
     ],
 )
 def test_damaged_text_names_the_cause(tmp_path, content, message):
     with pytest.raises(ValueError, match=f"nz.txt: .*{message}"):
         read_nz(text(tmp_path, content), "centre")
+
+
+def test_huge_tables_are_refused_before_they_are_read(tmp_path):
+    path = text(tmp_path, CLEAN)
+    os.truncate(path, 10**8)
+    with pytest.raises(ValueError, match="100 MB of text would need 5 GB"):
+        read_nz(path, "centre")
+    path = save(tmp_path, nz_table("nz_source"))
+    path.write_bytes(path.read_bytes().replace(b"NAXIS2  =%21d" % 2, b"NAXIS2  =%21d" % 10**8))
+    os.truncate(path, 2880 * (2 + math.ceil(40 * 10**8 / 2880)))
+    with pytest.raises(ValueError, match="rows of NZ_SOURCE would need 8 GB"):
+        read_nz(path)
 
 
 def test_the_caller_says_what_the_columns_mean(tmp_path):
