@@ -51,6 +51,8 @@ def test_either_ordering_gives_the_same_map_with_its_label(label):
     ring, given = (hp.pix2vec(4, INDEX, nest=nest)[2] for nest in (False, label != "RING"))
     np.testing.assert_allclose(to_ring(given, label), ring, atol=1e-7)
     np.testing.assert_allclose(from_ring(ring, label), given, atol=1e-7)
+    dipole = hp.map2alm(np.float64(to_ring(given, label)), 8)[1]
+    assert dipole == pytest.approx(2.0467, abs=1e-4)
 
 
 def test_vmap_grad_and_no_retrace():

@@ -104,6 +104,17 @@ def test_transformations_and_precision():
     assert all("HIGHEST, HIGHEST" in line for line in products)
 
 
+@pytest.mark.recipe
+@pytest.mark.parametrize("sampling", ["gl", "mw"])
+def test_mass_mapping_under_jit_vmap_and_grad(sampling):
+    with jax.enable_x64():
+        grid = jl.GridSphere(3, sampling, dtype="float64")
+        kappa, gamma = np.stack([lensed(grid, seed) for seed in range(2)], axis=1)
+        invert = jax.jit(jax.vmap(jl.convergence_from_shear, (0, None)))
+        assert peak_error(invert(gamma, grid), kappa) < 1e-13
+        check_grads(lambda x: jl.shear_from_convergence(invert(x, grid) ** 2, grid), (gamma,), 1)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -48,7 +48,20 @@ def test_a_constant_stays_constant_up_to_the_edge_of_a_mask(sky):
     north = hp.pix2vec(16, np.arange(3072))[2] > 0
     sigma = 600 / 2.355
     np.testing.assert_allclose(jl.smooth(np.ones(3072), sky, sigma, north), north, atol=1e-5)
-    assert np.min(jl.smooth(north, sky, sigma)[north]) < 0.65
+    assert np.min(jl.smooth(north, sky, sigma)[north]) == pytest.approx(0.61, abs=0.01)
+
+
+def test_one_bad_pixel_on_the_sphere_and_masks_of_any_byte_order(sky):
+    clean, mask = np.random.default_rng(1).normal(size=3072), np.arange(3072) != 7
+    expected = jl.smooth(clean, sky, 250.0, mask)
+    for bad in (0, np.nan, np.inf, hp.UNSEEN, np.float32(hp.UNSEEN), np.ma.masked):
+        maps = np.ma.array(clean, copy=True)
+        maps[7] = bad
+        before = maps.copy()
+        for dtype in (">f4", ">f8", ">i4"):
+            np.testing.assert_array_equal(jl.smooth(maps, sky, 250.0, mask.astype(dtype)), expected)
+        np.testing.assert_array_equal(maps.data, before.data)
+        np.testing.assert_array_equal(maps.mask, before.mask)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, hp.UNSEEN])

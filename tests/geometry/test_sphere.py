@@ -86,6 +86,20 @@ def test_default_iterations_recover_a_pure_e_mode(sky, seed):
     assert peak_error(jl.alm_to_map(recovered, sky, spin=2), np.asarray(gamma)) < 1e-4
 
 
+@pytest.mark.recipe
+def test_iteration_converges_at_two_nside_but_not_near_three():
+    def error(sky, iterations):
+        alm = random_alm(sky.lmax)[1:] * [[1], [0]]
+        gamma = [1, 1j] @ np.array(hp.alm2map_spin(alm, 16, 2, sky.lmax))
+        found = np.asarray(jl.map_to_alm(gamma, sky, spin=2, iterations=iterations))
+        return np.linalg.norm(found - alm) / np.linalg.norm(alm)
+
+    low, high = (jl.Sphere(16, lmax, (2,)) for lmax in (32, 47))
+    assert 2e-3 < error(low, 0) < 1e-2
+    assert error(low, None) < 1e-4
+    assert 0.03 < error(high, None) < 0.2
+
+
 def test_dipole_in_closed_form(sky):
     cos_theta = hp.pix2vec(8, np.arange(768))[2]
     np.testing.assert_allclose(jl.map_to_alm(cos_theta, sky)[1], np.sqrt(4 * np.pi / 3), 1e-5)

@@ -31,12 +31,31 @@ def test_a_mass_peak_has_positive_tangential_shear_in_treecorr(sky):
     kappa = np.exp((np.sin(THETA) * np.cos(PHI - 1) - 1) / 0.09)
     gamma = np.asarray(jl.shear_from_convergence(kappa, sky))
     units = {"ra_units": "rad", "dec_units": "rad"}
-    sources = treecorr.Catalog(
-        ra=PHI, dec=np.pi / 2 - THETA, g1=-gamma.real, g2=gamma.imag, **units
-    )
     pairs = treecorr.NGCorrelation(min_sep=25, max_sep=40, nbins=1, sep_units="deg", brute=True)
-    pairs.process(treecorr.Catalog(ra=[1.0], dec=[0.0], **units), sources)
-    np.testing.assert_allclose(pairs.xi, 0.254, atol=1e-3)
+    for g, expected in ((-gamma.conj(), 0.254), (gamma, 0.002), (gamma.conj(), -0.254)):
+        sources = treecorr.Catalog(ra=PHI, dec=np.pi / 2 - THETA, g1=g.real, g2=g.imag, **units)
+        pairs.process(treecorr.Catalog(ra=[1.0], dec=[0.0], **units), sources)
+        np.testing.assert_allclose(pairs.xi, expected, atol=1e-3)
+
+
+def test_low_multipoles_lose_their_share_of_power(sky):
+    cos = np.cos(THETA)
+    np.testing.assert_allclose(jl.shear_from_convergence(1 + cos, sky), 0, atol=1e-5)
+    kappa = P2 + cos**3
+    gamma = np.asarray(jl.shear_from_convergence(kappa, sky))
+    tt, ee, *_ = hp.anafast(np.array([kappa, gamma.real, gamma.imag]), lmax=16, iter=5)
+    np.testing.assert_allclose(ee[2:4] / tt[2:4], [2 / 3, 5 / 6], rtol=1e-4)
+
+
+@pytest.mark.recipe
+def test_single_precision_matches_double_at_nside_64():
+    g1, g2 = np.random.default_rng(4).normal(size=(2, 12 * 64**2))
+    _, *modes = hp.map2alm([g1, g1, g2], 128, iter=0)
+    factor = reference.shear_factor(128)
+    e, b = hp.alm2map(modes / np.where(factor > 0, factor, np.inf), 64, pol=False)
+    kappa = jl.convergence_from_shear(np.complex64(g1 + 1j * g2), jl.Sphere(64), iterations=0)
+    assert kappa.dtype == np.complex64
+    assert peak_error(kappa, e + 1j * b) < 1e-5
 
 
 def test_sphere_matches_direct_sums(sky):

@@ -174,6 +174,15 @@ def test_products_ask_for_full_precision(plan):
     assert text.count("dot_general") == text.count("[HIGHEST, HIGHEST]") > 0
 
 
+def test_a_pair_half_an_arcminute_apart_is_resolved_in_float32():
+    weights = np.zeros((4, 4))
+    weights[1, 1:3] = 1
+    plan = CorrelationPlan(Patch((4, 4), 0.5), [0.2, 0.4, 0.6, 1.2])
+    result = shear_correlation(np.full((1, 4, 4), 0.1, np.complex64), plan, weights)
+    np.testing.assert_allclose(result.weight, [[0, 1, 0]], rtol=1e-5)
+    np.testing.assert_allclose(result.separation_arcmin, [[0, 0.5, 0]], rtol=1e-5)
+
+
 def test_big_endian_and_boolean_input(plan):
     gamma, weights = draw(11)
     result = shear_correlation(gamma.astype(">c16"), plan, weights > 0)
