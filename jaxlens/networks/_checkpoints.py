@@ -1,21 +1,26 @@
-"""The file that lets a killed training go on.
+"""The temporary files that let a killed training go on.
 
-It is of kind "training_checkpoint". Its arrays are `state/<i>` and `best/<i>`, the leaves of
-the latest and of the best `State`; `records`, the fields of `History` for each finished epoch;
+They are no format to keep. Their names depend on the release, so another release never opens
+them and starts afresh. `training-<name>.npz` holds `state/<i>` and `best/<i>`, the leaves of the
+latest and of the best `State`; `records`, the fields of `History` for each finished epoch;
 `losses`, those of the steps taken since; and `skipped`, the count of steps that were not finite.
+`start-<name>.npz` holds what a fit measured before its training.
 """
 
 import os
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from jaxlens import storage
 from jaxlens._arrays import require
+from jaxlens.networks._identity import digest
 from jaxlens.networks._steps import State
 from jaxlens.networks.devices import Team, from_numpy, to_numpy
 
@@ -31,22 +36,20 @@ class Checkpoint:
         self.path: Path | None = None
         self.saved_at = time.monotonic()
 
-    def open(self, fingerprint: Callable[[], bytes], like: State) -> dict[str, Any] | None:
-        """What the training with this fingerprint last saved, if anything."""
-        if self.folder is None:
+    def open(self, identity: Callable[[], Any], like: State) -> dict[str, Any] | None:
+        """What the training with this identity last saved, if anything."""
+        if (folder := self.folder) is None:
             return None
-        folder = Path(self.folder)
 
         def read() -> dict[str, np.ndarray]:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.path = folder / f"training-{fingerprint().hex()[:32]}.npz"
-            return _read(self.path, like) if self.path.exists() else {}
+            self.path = _path(folder, "training", identity())
+            return _read(self.path)
 
         arrays = self.team.from_leader(read)
         self.saved_at = time.monotonic()
         if not arrays:
             return None
-        states = {name: _as_state(arrays, name, like) for name in ("state", "best")}
+        states = {name: _as_tree(arrays, name, like) for name in ("state", "best")}
         return arrays | self.team.replicate(states)
 
     def due(self) -> bool:
@@ -56,40 +59,80 @@ class Checkpoint:
     def save(self, state: State, best: State, **progress: Any) -> None:
         """Replace the file in one step."""
         if self.path is not None:
-            arrays = _as_arrays("state", state) | _as_arrays("best", best) | progress
-            storage.save(self.path, _KIND, arrays, overwrite=True)
+            _write(self.path, _as_arrays("state", state) | _as_arrays("best", best) | progress)
             self.saved_at = time.monotonic()
 
 
-def _read(path: Path, like: State) -> dict[str, np.ndarray]:
-    advice = "Delete it, and that training starts again"
+def adapt_once(
+    modules: tuple[nnx.Module, ...],
+    adapt: Callable[[], Any],
+    identity: Callable[[], Any],
+    training: Mapping[str, Any],
+) -> Any:
+    """Call `adapt`, which sets the starting point of a fit, in one process and in one run.
+
+    Its last digits depend on the hardware and on the number of threads. Were it repeated, hosts
+    would start from different weights, and a job that moved would not know its checkpoint.
+
+    Args:
+        modules: What it changes. They end alike in every process and run.
+        adapt: Gives an array or None, which is returned.
+        identity: Gives a pytree of all that decides the modules and that array.
+        training: The options of `train`.
+    """
+    folder, team = training.get("checkpoint"), Team(training.get("devices"))
+    if folder is None and team.alone:
+        return adapt()
+
+    def compute() -> dict[str, np.ndarray]:
+        arrays = {} if (result := adapt()) is None else {"result": result}
+        return arrays | _as_arrays("modules", nnx.state(modules))
+
+    def read() -> dict[str, np.ndarray]:
+        if folder is None:
+            return compute()
+        path = _path(folder, "start", identity())
+        return _read(path) or _write(path, compute())
+
+    arrays = team.from_leader(read)
+    nnx.update(modules, jax.device_put(_as_tree(arrays, "modules", nnx.state(modules))))
+    return arrays.get("result")
+
+
+def _path(folder: str | os.PathLike, stage: str, identity: Any) -> Path:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    return Path(folder) / f"{stage}-{digest([storage.release(), identity]).hex()[:32]}.npz"
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    if not path.exists():
+        return {}
     try:
-        arrays = storage.load(path, _KIND).arrays
+        arrays, metadata, _ = storage.load(path, _KIND)
+        require(metadata.get("name") == path.name, f"{path} is that of another training")
     except ValueError as error:
-        raise ValueError(f"the checkpoint {error}. {advice}") from error
-    expected = _as_arrays("state", like) | _as_arrays("best", like)
-    require(
-        arrays.keys() == expected.keys() | {"records", "losses", "skipped"}
-        and all(arrays[name].shape == values.shape for name, values in expected.items()),
-        f"the checkpoint {path} is that of another model. {advice}",
-    )
+        warnings.warn(f"starting again, because the checkpoint {error}", RuntimeWarning, 2)
+        return {}
     return arrays
 
 
-def _as_arrays(name: str, state: State) -> dict[str, np.ndarray]:
-    leaves = map(to_numpy, jax.tree.leaves(state))
+def _write(path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
+    storage.save(path, _KIND, arrays, {"name": path.name}, overwrite=True)
+    return arrays
+
+
+def _as_arrays(name: str, tree: Any) -> dict[str, np.ndarray]:
+    leaves = map(to_numpy, jax.tree.leaves(tree))
     # Files cannot hold bfloat16, and float32 holds all its values.
     return {
         f"{name}/{i}": a.astype("f4") if a.dtype.kind == "V" else a for i, a in enumerate(leaves)
     }
 
 
-def _as_state(arrays: dict[str, np.ndarray], name: str, like: State) -> State:
+def _as_tree(arrays: dict[str, np.ndarray], name: str, like: Any) -> Any:
+    def restore(index: int, leaf: Any) -> Any:
+        stored, dtype = arrays[f"{name}/{index}"], to_numpy(leaf).dtype
+        return from_numpy(stored.astype(dtype) if dtype.kind == "V" else stored, leaf)
+
     leaves, structure = jax.tree.flatten(like)
-    return jax.tree.unflatten(
-        structure,
-        [
-            from_numpy(arrays[f"{name}/{i}"].astype(to_numpy(a).dtype), a)
-            for i, a in enumerate(leaves)
-        ],
-    )
+    return jax.tree.unflatten(structure, map(restore, range(len(leaves)), leaves))

@@ -8,7 +8,15 @@ import numpy as np
 
 from jaxlens.networks._steps import Batches
 from jaxlens.networks.devices import Team
-from jaxlens.networks.rows import PIECE_BYTES, fits_device, load, prefetch, read_rows, row_bytes
+from jaxlens.networks.rows import (
+    PIECE_BYTES,
+    fits_device,
+    load,
+    on_disk,
+    prefetch,
+    read_rows,
+    row_bytes,
+)
 
 #: Enough to hide the cost of a dispatch, and few enough to leave occasions for checkpoints.
 _MOST_BATCHES = 256
@@ -36,9 +44,18 @@ class Feed:
 
         def read(start: int) -> tuple[Any, np.ndarray]:
             steps = np.minimum(np.arange(start, start + length), len(order) - 1)
-            rows = order[steps[None, :, None], own[:, None]]
-            return jax.tree.map(lambda array: read_rows(array, rows), self.data), steps
+            rows = order[start : start + length][:, own]
+            return jax.tree.map(lambda array: _read_group(array, rows, length), self.data), steps
 
         for shares, steps in prefetch(read, range(first, len(order), length)):
             values = jax.tree.map(self.team.distribute, shares)
             yield Batches(values, order[steps], np.int32(steps[-1] - steps[0] + 1)), steps
+
+
+def _read_group(array: Any, rows: np.ndarray, length: int) -> Any:
+    """Read `(batch, device, row)` a batch at a time, into `(device, length, row, ...)`."""
+    spare = length - len(rows)
+    if not on_disk(array):
+        return read_rows(array, np.pad(rows, [(0, spare), (0, 0), (0, 0)], "edge").swapaxes(0, 1))
+    batches = [read_rows(array, batch) for batch in rows]
+    return np.stack(batches + spare * batches[-1:], axis=1)

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 from jaxtyping import Array
 
 from jaxlens.networks.devices import to_numpy
-from jaxlens.networks.rows import RowSubset, pieces, row_dtype
+from jaxlens.networks.rows import RowSubset, on_disk, pieces, row_dtype, source
 
 
 def digest(tree: Any, *, read_disk: bool = True) -> bytes:
@@ -34,7 +34,7 @@ def digest_code(traced: Any) -> bytes:
 def _describe(leaf: Any, read_disk: bool) -> Iterator[Any]:
     if isinstance(leaf, str | bytes):
         yield repr(leaf)
-    elif isinstance(leaf, RowSubset) and _is_named(leaf):
+    elif isinstance(leaf, RowSubset) and (_is_named(leaf) or (on_disk(leaf) and not read_disk)):
         yield from _describe(leaf.array, read_disk)
         yield from _describe(leaf.rows, read_disk)
     elif _is_named(leaf):
@@ -44,16 +44,12 @@ def _describe(leaf: Any, read_disk: bool) -> Iterator[Any]:
         yield from (f"{values.dtype}{values.shape}", values)
     else:
         yield f"{row_dtype(leaf)}{tuple(map(int, leaf.shape))}"
-        if read_disk or type(_source(leaf)) is np.ndarray:
+        if read_disk or not on_disk(leaf):
             yield from (values for _, values in pieces(leaf))
 
 
-def _source(leaf: Any) -> Any:
-    return _source(leaf.array) if isinstance(leaf, RowSubset) else leaf
-
-
 def _is_named(leaf: Any) -> bool:
-    return isinstance(getattr(_source(leaf), "digest", None), str)
+    return isinstance(getattr(source(leaf), "digest", None), str)
 
 
 def _as_bytes(values: Any) -> memoryview:

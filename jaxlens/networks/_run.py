@@ -16,7 +16,7 @@ from jaxlens.networks._schedule import Options, Schedule
 from jaxlens.networks._steps import Batches, Loss, Program
 from jaxlens.networks.data import host_rng
 from jaxlens.networks.devices import Team
-from jaxlens.networks.rows import count_rows, row_dtype
+from jaxlens.networks.rows import abstract, count_rows
 
 
 class Run:
@@ -70,12 +70,9 @@ class Run:
         if not self.team.alone:
             keeps = {"checkpoint": digest(checkpoint.folder is None)}
             self.team.require_same(self._digests(read_disk=False) | keeps)
-        if saved := checkpoint.open(self._fingerprint, self.start):
-            self.state, self.best, self.skipped = (
-                saved["state"],
-                saved["best"],
-                int(saved["skipped"]),
-            )
+        if saved := checkpoint.open(self._identity, self.start):
+            self.state, self.best = saved["state"], saved["best"]
+            self.skipped = int(saved["skipped"])
             self.losses = [saved["losses"]] if saved["losses"].size else []
             for record in saved["records"]:
                 self.schedule.add(record)
@@ -176,11 +173,11 @@ class Run:
         parts |= {"data": self.sets[0], "validation": self.sets[1]}
         return {name: digest(part, read_disk=read_disk) for name, part in parts.items()}
 
-    def _fingerprint(self) -> bytes:
-        """Of all that decides the result. The code is that for resident rows on one device."""
+    def _identity(self) -> list:
+        """Digests of all that decides the result. The code is that for one device, unstreamed."""
 
         def code(step: Callable, index: int, order: np.ndarray, *rest: Any) -> bytes:
-            rows = jax.tree.map(_abstract, self.sets[index])
+            rows = jax.tree.map(abstract, self.sets[index])
             shared = None, *jax.device_put((self.params, self.key, self.context))
             arguments = self.programs[index], *shared, self.start, Batches(rows, order, None), *rest
             return digest_code(step.trace(*arguments))  # type: ignore[attr-defined]
@@ -189,13 +186,8 @@ class Run:
         rates = np.zeros((len(order), *self.members), np.float32)
         codes = [code(_steps.descend, 0, order, rates, self.settings)]
         codes += [code(_steps.validate, 1, order) for order in self._validation_orders()]
-        return digest([self._digests(read_disk=True), codes])
+        return [self._digests(read_disk=True), codes]
 
 
 def _counted(losses: Array, count: Any) -> np.ndarray:
     return np.asarray(losses)[:count]
-
-
-def _abstract(array: Any) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(row_dtype(array), allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, dtype)

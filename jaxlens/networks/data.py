@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, as_floating, require
-from jaxlens.networks.rows import count_rows, native, prefetch
+from jaxlens.networks.rows import count_rows, native, on_disk, prefetch
 
 #: Standard deviations per interquartile range of a normal distribution.
 _SIGMA_PER_IQR = 0.7413011
@@ -41,8 +41,8 @@ def map_batches(
             return batch
         return jax.tree.map(lambda array: array[np.arange(size) % (rows - start)], batch)
 
-    in_memory = all(isinstance(a, Array) or type(a) is np.ndarray for a in jax.tree.leaves(data))
-    for start, batch in zip(starts, (map if in_memory else prefetch)(read, starts), strict=True):
+    each = prefetch if any(map(on_disk, jax.tree.leaves(data))) else map
+    for start, batch in zip(starts, each(read, starts), strict=True):
         result = np.asarray(function(batch, start))[: rows - start]
         if keep is not None:
             result = result[keep[slice(*keep.searchsorted([start, start + size]))] - start]

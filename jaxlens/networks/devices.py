@@ -1,7 +1,7 @@
 """Sharing the rows of a batch between devices, in one process or in several."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -76,7 +76,7 @@ class Team:
         leads: Whether it is the first of those that own any.
     """
 
-    def __init__(self, devices: Sequence | np.ndarray | None) -> None:
+    def __init__(self, devices: Any) -> None:
         self.mesh, self.alone, self.leads = None, True, True
         if devices is None:
             return
@@ -133,8 +133,8 @@ class Team:
         names = [name for name, a, b in zip(digests, highest, ~lowest, strict=True) if any(a != b)]
         require(
             not names,
-            f"the processes differ in {' and '.join(names)}: each must make the same call, with "
-            "the same kind of hardware and number of threads",
+            f"the processes differ in {' and '.join(names)}: each must make the same call. What "
+            "they compute for themselves may differ in its last digits: load it from one file",
         )
 
     def from_leader(self, read: Callable[[], dict]) -> dict[str, np.ndarray]:

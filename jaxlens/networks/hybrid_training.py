@@ -12,6 +12,8 @@ from flax import nnx
 from jaxtyping import Array
 
 from jaxlens._arrays import Values, as_floating, require, whole_number
+from jaxlens.networks._checkpoints import adapt_once
+from jaxlens.networks._identity import digest_code
 from jaxlens.networks.data import (
     Standardiser,
     as_table,
@@ -28,6 +30,7 @@ from jaxlens.networks.ridge import linear_summaries, polynomials, ridge, tame, w
 from jaxlens.networks.rows import (
     RESIDENT_BYTES,
     RowSubset,
+    abstract,
     count_rows,
     fits_device,
     load,
@@ -173,9 +176,19 @@ def fit_hybrid_compressor(
         model = initialise(keys[1], HybridCompressor, parameters=parameters, **kind, **sizes)
         model.check_shapes(maps, fixed)
         used, sides = sample_split(keys[1], split, model.head.centre.size)
-        features = measure(model, np.arange(count), used)
+
+        def adapt() -> np.ndarray:
+            features, chosen = measure(model, np.arange(count), used), used[sides[0]]
+            _adapt(keys[3], model.head, features[sides[0]], theta[chosen], labels[chosen])
+            return features
+
+        def identity() -> list:
+            batch = np.arange(count), jax.tree.map(abstract, streamed)
+            code = digest_code(_jitted_features.trace((model, rows, key), batch))
+            return [key, rows, streamed, theta, labels, split, repr(model.config), code]
+
+        features = adapt_once((model,), adapt, identity, training)
         data, validation = ((features[side], theta[used[side]]) for side in sides)
-        _adapt(keys[3], model.head, *data, labels[used[sides[0]]])
         options: dict[str, Any] = _HEAD_TRAINING | {"validation_batch_size": len(sides[1])}
         options |= {name: training[name] for name in _PLACES if name in training}
         histories["head"] = train(keys[3], model.head, _head_loss, data, validation, **options)

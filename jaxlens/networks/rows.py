@@ -13,8 +13,10 @@ from jaxlens._arrays import Values, require
 
 #: The most bytes of a set that are put on the device, unless the caller says otherwise.
 RESIDENT_BYTES = 2**30
-#: Sets are read in pieces of about this size.
+#: Sets are read, and sent to the device, in pieces of about this size.
 PIECE_BYTES = 2**23
+#: HDF5 is slow to select more scattered rows than this at once.
+_MOST_ROWS_READ = 1024
 _PIECES_AHEAD = 2
 #: On a CPU, JAX adopts a buffer whose address is a multiple of this, and copies any other.
 _ALIGNMENT = 64
@@ -29,7 +31,7 @@ class RowSubset:
 
     Args:
         array: A column of a `MockSet`, a `numpy.memmap`, an HDF5 data set, or anything else
-            that has a `shape` and `dtype`, and that increasing integers can index.
+            that has a `shape` and `dtype`, and that slices and increasing integers can index.
         rows: A slice, a boolean mask, or indices in any order.
 
     Example:
@@ -73,10 +75,21 @@ def count_rows(name: str, data: Any) -> int:
     return int(lengths.pop())
 
 
+def source(array: Any) -> Any:
+    """The array that holds the rows of a `RowSubset`; any other is its own."""
+    return source(array.array) if isinstance(array, RowSubset) else array
+
+
+def on_disk(array: Any) -> bool:
+    """Whether reading this may have to wait for a file."""
+    return not (isinstance(source(array), Array) or type(source(array)) is np.ndarray)
+
+
 def native(array: Any) -> Any:
     """An array in the byte order that JAX accepts."""
     if isinstance(array, Array):
         return array
+    require(not np.ma.is_masked(array), "the rows hold masked values: fill them")
     return np.asarray(array, array.dtype.newbyteorder("="))
 
 
@@ -98,7 +111,8 @@ def read_rows(array: Any, rows: np.ndarray) -> Any:
     if isinstance(array, np.ndarray | Array | RowSubset):
         return native(array[rows])
     increasing, places = np.unique(rows, return_inverse=True)
-    values = native(array[increasing])
+    adjacent = increasing.size and increasing[-1] - increasing[0] < increasing.size
+    values = native(array[slice(increasing[0], increasing[-1] + 1) if adjacent else increasing])
     return values if np.array_equal(increasing, rows) else values[places.reshape(rows.shape)]
 
 
@@ -113,11 +127,17 @@ def fits_device(data: Any, most_bytes: float | int) -> bool:
     return not outside or row_bytes(outside) * outside[0].shape[0] <= most_bytes
 
 
+def abstract(array: Any) -> jax.ShapeDtypeStruct:
+    """The shape and type that all of an array would have on the device."""
+    dtype = jax.dtypes.canonicalize_dtype(row_dtype(array), allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(array.shape, dtype)
+
+
 def load(array: Any) -> Any:
     """All of an array, in memory that a CPU device can use without a second copy."""
     if isinstance(array, Array) or type(array) is np.ndarray:
         return native(array)
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(row_dtype(array)))
+    dtype = abstract(array).dtype
     size = int(np.prod(array.shape)) * dtype.itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     whole = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
@@ -128,7 +148,7 @@ def load(array: Any) -> Any:
 
 def pieces(array: Any) -> Iterator[tuple[np.ndarray, Any]]:
     """Yield the row numbers and the values of all of an array, in order."""
-    count, size = array.shape[0], max(PIECE_BYTES // row_bytes(array), 1)
+    count, size = array.shape[0], np.clip(PIECE_BYTES // row_bytes(array), 1, _MOST_ROWS_READ)
     for start in range(0, count, size):
         rows = np.arange(start, min(start + size, count))
         yield rows, read_rows(array, rows)
@@ -139,6 +159,8 @@ def prefetch(read: Callable[[Any], Any], items: Iterable) -> Iterator[Any]:
 
     An error in `read` is raised here, when its item is due.
     """
+    # A thread does not inherit `with jax.enable_x64()`.
+    read = jax.enable_x64(jax.config.read("jax_enable_x64"))(read)
     pool = ThreadPoolExecutor(1, "jaxlens-prefetch")
     waiting: deque[Future] = deque()
     try:

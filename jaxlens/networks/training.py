@@ -109,7 +109,7 @@ def train(
             in every epoch.
         data: A pytree of arrays with rows first. Besides JAX and NumPy arrays, these may be
             on disk: columns of a `MockSet`, a `numpy.memmap`, an HDF5 data set, or anything
-            else with a `shape` that increasing rows can index.
+            else with a `shape` that slices and increasing rows can index.
         validation: Likewise; see `split_rows` and `RowSubset`.
         context: A pytree handed to `loss`, such as plans.
         batch_size: Rows in a step. Those left over sit out that epoch.
@@ -136,7 +136,8 @@ def train(
             bits; a finished one returns at once. A file is named by the key, the initial
             weights, the options, the data, the context and the traced code of the losses,
             so a changed training starts afresh. For that an array on disk is read once,
-            unless it has a `digest` string that identifies its contents.
+            unless it has a `digest` string that identifies its contents. The files are
+            temporary: another release starts afresh too, as does a damaged file, with a warning.
         checkpoint_seconds: The least time between saves. They happen at the end of an epoch,
             and within one if `data` is streamed.
         devices: Split each batch between these, such as `jax.devices()`. Only the rounding
@@ -144,13 +145,14 @@ def train(
             to several processes, each makes the same call and streams only its own rows. The
             first writes the checkpoints, and each gets the model on its default device.
         resident_bytes: A set of up to this size is put on every device, once. A larger one is
-            streamed, with the same results: a thread reads ahead, in pieces of 8 MB or one batch.
+            streamed, with the same results: a thread reads a batch at a time, and keeps ahead
+            by two groups of batches, each of 8 MB or one batch.
         stacked: Whether `model` is an ensemble; see `train_ensemble`.
 
     Raises:
         FloatingPointError: Every step of an epoch, or every validation, was not
             finite. Fewer such steps are skipped, with a warning.
-        ValueError: A checkpoint is damaged, or the processes made different calls.
+        ValueError: The processes made different calls.
     """
     options = Options(
         batch_size=batch_size,

@@ -8,13 +8,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxlens import storage
-from jaxlens._arrays import Values, as_floating, require_good_pixels
-from jaxlens.networks.data import Standardiser
+from jaxlens._arrays import Values, as_floating, require, require_good_pixels
+from jaxlens.networks.data import Standardiser, map_batches
+from jaxlens.networks.devices import share_rows
 from jaxlens.networks.stem import FilterStem, Scaling
+
+_ROWS_AT_ONCE = 16
 
 
 class Prediction(eqx.Module):
@@ -139,6 +143,11 @@ class ShearTransformer(nnx.Module):
         maps = self._as_input(maps)
         return _predict(*nnx.split(self), maps)
 
+    def features(self, maps: Any) -> Float[np.ndarray, "row feature"]:
+        """The features of many rows. They are read a batch at a time, so they may be on disk."""
+        require(len(maps.shape) == 6, f"maps must be (row, 2, slice, block, ny, nx): {maps.shape}")
+        return map_batches(lambda batch, _: self(batch).features, maps, _ROWS_AT_ONCE)
+
     def save(
         self,
         path: str | os.PathLike,
@@ -223,7 +232,7 @@ def transformer_loss(
         theta: The true parameters, `(row, parameter)`.
         beta: The weight of the divergence.
     """
-    prediction, theta = model(maps), model._as_parameters(theta)
+    prediction, theta = share_rows(type(model).__call__, model, maps), model._as_parameters(theta)
     if theta.shape != prediction.mean.shape:
         raise ValueError(f"theta has shape {theta.shape}, but maps need {prediction.mean.shape}")
     centre, spread = model.centre[...][None], model.spread[...][None]

@@ -30,15 +30,6 @@ HELD_OUT = np.arange(ROWS) % 6 == 0
 SMALL = {"members": 2, "width": 16, "validation_rows": HELD_OUT, "max_epochs": 15}
 
 
-class OnDisk:
-    def __init__(self, array):
-        self.array, self.shape, self.dtype, self.reads = array, array.shape, array.dtype, []
-
-    def __getitem__(self, rows):
-        self.reads.append(len(self.array[rows]))
-        return self.array[rows]
-
-
 def stored(name):
     example = np.load(FOLDER / f"{name}_compressor_v1_output.npz")
     path = FOLDER / f"{name}_compressor_v1.npz"
@@ -88,6 +79,17 @@ def test_rows_that_it_was_fitted_to_are_refused(mlp, tmp_path):
     cnn, _, faces, _ = stored("cnn")
     with pytest.raises(ValueError, match="3 rows of x were used"):
         cnn.summarise(faces.astype(float) * (1 + 1e-5))
+
+
+def test_an_interrupted_fit_resumes_and_another_does_not(mlp, interrupted):
+    fit = partial(fit_mlp_compressor, key=KEY, theta=THETA[:ROWS], x=X[:ROWS], **SMALL)
+    resumed, saves = interrupted(fit, after=[1, 5])
+    assert saves == 1 + mlp.history.train_loss.shape[1]
+    chex.assert_trees_all_equal(resumed, mlp)
+    assert interrupted(fit)[1] == 0
+    for change in ({"x": X[1 : ROWS + 1]}, {"theta": THETA[1 : ROWS + 1]}):
+        other = partial(fit, **change)
+        chex.assert_trees_all_equal(interrupted(other)[0], other())
 
 
 def test_summaries_are_concatenated():
@@ -166,7 +168,7 @@ def test_networks_learn_what_no_linear_summary_shows():
     assert reference.scaled_error(compressor.summarise(x[1500:]), theta[1500:]).max() < 0.02
 
 
-def test_faces_are_streamed_and_their_variance_and_skewness_are_learnt():
+def test_faces_are_streamed_and_their_variance_and_skewness_are_learnt(recorded, interrupted):
     rng = np.random.default_rng(2)
     theta = rng.uniform(-1, 1, (500, 2))
     amplitude, skew = theta.T[:, :, None, None, None]
@@ -174,10 +176,15 @@ def test_faces_are_streamed_and_their_variance_and_skewness_are_learnt():
     field = np.exp(0.5 * amplitude) * (field + 0.3 * skew * (field**2 - 1))
     faces = np.stack([rng.normal(size=field.shape) * 100, field * 1e-2], axis=2).astype(np.float16)
     faces[:, 1, :, :4] = 0
-    disk = OnDisk(faces[:400])
+    disk = recorded(faces[:400])
     options = {"members": 1, "shared_trunk": True, "filters": 4, "depth": 1, "max_epochs": 20}
-    cnn = fit_cnn_compressor(KEY, theta[:400], disk, [2, 1], modes=1, resident_bytes=0, **options)
-    assert disk.reads.count(360 // 16 * 16) == cnn.history.train_loss.shape[1]
+    options |= {"modes": 1, "resident_bytes": 0}
+    fit = partial(fit_cnn_compressor, KEY, theta[:400], disk, [2, 1], **options)
+    cnn = fit()
+    assert disk.reads.count(16) == cnn.history.train_loss.size * (360 // 16)
+    resumed, saves = interrupted(fit, after=[4])
+    assert saves == 1 + cnn.history.train_loss.size
+    chex.assert_trees_all_equal(resumed, cnn)
     np.testing.assert_allclose(abs(cnn.stem.mixing[...]), [[0, 1]], atol=0.1)
     np.testing.assert_allclose(cnn.weights, [2 / 3, 1 / 3])
     assert np.all(cnn.networks.each.trunk.window.change[...] != 0)

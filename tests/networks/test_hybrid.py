@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,11 +41,14 @@ def information(compressor, maps, fixed, theta):
     return -compressor.head.loss(jax.vmap(compressor.features)(maps, fixed), theta)
 
 
+def run(**options):
+    options |= {"observe": observe, "octaves": 1, "width": 16, "batch_size": 50}
+    return jl.fit_hybrid_compressor(KEY, THETA[:ROWS], THETA[:ROWS], **options)
+
+
 @pytest.fixture(scope="module")
 def fit():
-    return jl.fit_hybrid_compressor(
-        KEY, THETA[:ROWS], THETA[:ROWS], observe=observe, octaves=1, width=16, batch_size=50
-    )
+    return run()
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +75,20 @@ def test_the_network_adds_what_the_variance_lacks_and_no_more_than_there_is(fit,
     estimates = np.asarray(fit.compressor(maps, fixed))
     assert estimates.shape == (500, 8)
     assert stats.spearmanr(estimates[:, 1], theta[:, 1])[0] > 0.7
+
+
+def test_a_fit_that_is_interrupted_in_either_stage_resumes(fit, interrupted):
+    head, joint = (len(history.train_loss) for history in fit.histories.values())
+    resumed, saves = interrupted(run, after=[3, head + 3])
+    assert saves == 1 + head + joint
+    chex.assert_trees_all_equal(jax.tree.leaves(resumed), jax.tree.leaves(fit))
+
+
+def test_rows_on_disk_are_compressed_a_batch_at_a_time(fit, unseen, recorded):
+    maps, fixed = map(recorded, unseen[:2])
+    summaries = fit.compressor.summarise(maps, fixed)
+    np.testing.assert_allclose(summaries, fit.compressor(*unseen[:2]), atol=1e-4)
+    assert maps.reads == 15 * [32] + [20]
 
 
 def test_fine_tuning_is_discarded_when_it_harms_and_leaves_its_start_alone(fit, unseen):

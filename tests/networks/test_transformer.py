@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -60,6 +61,15 @@ def test_blocks_have_no_order_and_samples_do_not_mix(network):
     assert peak_error(jax.vmap(network)(maps).features, features) < 1e-4
 
 
+def test_rows_on_disk_are_compressed_a_batch_at_a_time(network, recorded):
+    maps = fields(40, 1)[0]
+    disk = recorded(maps)
+    assert peak_error(network.features(disk)[24:], network(maps[24:]).features) < 1e-5
+    assert disk.reads == [16, 16, 8]
+    with pytest.raises(ValueError, match=r"maps must be \(row, 2"):
+        network.features(maps[0])
+
+
 def test_loss_is_the_mean_of_the_papers_sampled_loss(network):
     maps, theta = fields(16, 1)
     prediction, centre, spread = network(maps), network.centre[...], network.spread[...]
@@ -73,13 +83,22 @@ def test_loss_is_the_mean_of_the_papers_sampled_loss(network):
     np.testing.assert_allclose(loss, terms.sum(-1).mean(), rtol=1e-3)
 
 
-def test_training_finds_the_amplitude_and_survives_saving(tmp_path):
-    def loss(network, batch, key, context):
-        return jl.transformer_loss(network, *batch)
+def loss(network, batch, key, context):
+    return jl.transformer_loss(network, *batch)
 
-    network, (maps, theta) = adapted(), fields(64, 3)
-    options = {"batch_size": 16, "max_epochs": 8, "learning_rate": 3e-3}
-    jl.train(jax.random.key(1), network, loss, fields(512, 2), fields(32, 4), **options)
+
+def trained(**options):
+    network = adapted()
+    options |= {"batch_size": 16, "max_epochs": 8, "learning_rate": 3e-3}
+    history = jl.train(jax.random.key(1), network, loss, fields(512, 2), fields(32, 4), **options)
+    return network, history
+
+
+def test_training_finds_the_amplitude_and_survives_a_kill_and_saving(tmp_path, interrupted):
+    (network, history), (maps, theta) = trained(), fields(64, 3)
+    resumed, saves = interrupted(trained, after=[3])
+    assert saves == 8
+    chex.assert_trees_all_equal(jax.tree.leaves(resumed), jax.tree.leaves((network, history)))
     prediction = network(maps)
     assert np.std(prediction.mean[:, 0] - theta[:, 0]) < 0.4 * np.std(theta[:, 0])
     network.save(tmp_path / "network.npz")
