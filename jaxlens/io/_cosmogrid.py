@@ -148,11 +148,15 @@ def _read_yml(path: Path) -> dict[str, float]:
 
     with reading(path):
         try:
-            # This loader builds nothing but strings, lists and dictionaries.
-            fields = yaml.load(path.read_bytes(), yaml.BaseLoader)
+            # Composing builds no objects, and keeps a name that is repeated.
+            root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
         except yaml.YAMLError as error:
             raise ValueError(f"it is not YAML: {error}") from error
-        require(isinstance(fields, dict), "it must have one 'name: value' on each line")
+        require(isinstance(root, yaml.MappingNode), "it must have one 'name: value' on each line")
+        fields: dict[str, Any] = {}
+        for key, node in root.value:
+            name = str(key.value)
+            require(fields.setdefault(name, node.value) == node.value, f"it sets {name} twice")
         return _translate(fields)
 
 
@@ -249,14 +253,18 @@ def _open_datasets(
 
 def _load_datasets(file: Path, shells: list[list[str]], wanted: list[int]) -> Maps:
     for shell in wanted:
-        with open_hdf5(file) as opened:
-            counts, *changes = (opened[key][:] for key in shells[shell])
-            if changes:
-                pixels, added = changes
-                require(
-                    pixels.shape == added.shape and np.all((pixels >= 0) & (pixels < counts.size)),
-                    f"{shells[shell][1]} must name one of the map's pixels for each value",
-                )
-                counts = counts.astype(float)
-                np.add.at(counts, pixels.astype(np.intp), added.astype(float))
-        yield shell, f"{file}, {shells[shell][0]},", counts
+        yield shell, f"{file}, {shells[shell][0]},", _read_datasets(file, shells[shell])
+
+
+def _read_datasets(file: Path, keys: list[str]) -> np.ndarray:
+    with open_hdf5(file) as opened:
+        counts, *changes = (opened[key][:] for key in keys)
+        if changes:
+            pixels, added = changes
+            require(
+                pixels.shape == added.shape and np.all((pixels >= 0) & (pixels < counts.size)),
+                f"{keys[1]} must name one of the map's pixels for each value",
+            )
+            counts = counts.astype(float)
+            np.add.at(counts, pixels.astype(np.intp), added.astype(float))
+    return counts

@@ -25,17 +25,17 @@ def as_divisor(nside: Any, native: int, owner: str) -> int:
 
 
 def list_subpixels(native: int, nside: int) -> list[np.ndarray] | None:
-    """The RING numbers of the native pixels in each coarser one, in chunks of rows."""
+    """The RING numbers of the native pixels in each coarser one, a column each, in chunks."""
     if nside == native:
         return None
     import healpy
 
     factor, npix = native // nside, 12 * nside**2
-    dx, dy = np.indices((factor, factor)).reshape(2, -1)
-    rows = max(_CHUNK // factor**2, 1)
+    dx, dy = np.indices((factor, factor)).reshape(2, -1, 1)
+    width = max(_CHUNK // factor**2, 1)
     chunks = []
-    for start in range(0, npix, rows):
-        x, y, face = healpy.pix2xyf(nside, np.arange(start, min(start + rows, npix))[:, None])
+    for start in range(0, npix, width):
+        x, y, face = healpy.pix2xyf(nside, np.arange(start, min(start + width, npix)))
         chunks.append(
             healpy.xyf2pix(native, x * factor + dx, y * factor + dy, face).astype(np.int32)
         )
@@ -55,4 +55,4 @@ def sum_subpixels(values: np.ndarray, subpixels: list[np.ndarray] | None) -> np.
     """A new float64 map of the sums over the result of `list_subpixels`."""
     if subpixels is None:
         return np.array(values, np.float64)
-    return np.concatenate([values.take(chunk).sum(1, np.float64) for chunk in subpixels])
+    return np.concatenate([values.take(chunk).sum(0, np.float64) for chunk in subpixels])

@@ -11,7 +11,7 @@ from jaxlens.cosmology import Cosmology, comoving_distance, redshift_at_distance
 from jaxlens.io._files import naming, open_hdf5
 from jaxlens.io._npy import Header
 from jaxlens.io._parameters import AGREEMENT, Lookup, require_agreement
-from jaxlens.io.run import Maps, Run, Source, join_edges, shared_nside
+from jaxlens.io.run import Maps, Run, Source, join_edges, pad_edges, shared_nside
 
 _FOLDER_NAME = re.compile(r"mapsdir_(\d+)")
 _BOUNDS = ("AscaleEnd", "AscaleStart", "ComDistEnd", "ComDistStart")
@@ -30,7 +30,12 @@ def open_run(path: Path, lookup: Lookup) -> Run:
     """Check every part of every map. Map 0 is the farthest."""
     last = max(int(m[1]) for file in path.iterdir() if (m := _FOLDER_NAME.fullmatch(file.name)))
     parts, headers, bounds = zip(*(_survey(path, n) for n in range(last, -1, -1)), strict=True)
-    scale_near, scale_far, _, chi = np.array(bounds).T
+    scale_near, scale_far, chi_near, chi = np.array(bounds).T
+    require(
+        chi_near[0] <= _SAME_DISTANCE * chi[0],
+        f"{path / f'mapsdir_{last + 1:03d}'} is missing: the nearest map starts at "
+        f"{chi_near[0]:g} Mpc/h, not at the observer",
+    )
     with naming(path):
         require(np.minimum(scale_near, scale_far) > 0, "its scale factors must be positive")
         edges = join_edges(1 / scale_near - 1, 1 / scale_far - 1)
@@ -39,12 +44,14 @@ def open_run(path: Path, lookup: Lookup) -> Run:
     with open_hdf5(file) as opened:
         settings = opened["Parameters"].attrs
         matter, dark, h = (float(settings[k]) for k in ("Omega0", "OmegaLambda", "HubbleParam"))
+        baryons = float(settings.get("OmegaBaryon", 0))
     require(abs(matter + dark - 1) <= AGREEMENT, f"{file}: Omega0 + OmegaLambda must be 1")
     stored = {"Omega_m": matter, "h": h}
-    cosmology = lookup.given or lookup.cosmology(path, file, stored, lookup.text_table(path))
+    known = stored | ({"Omega_b": baryons} if baryons else {})
+    cosmology = lookup.given or lookup.cosmology(path, file, known, lookup.text_table(path))
     require_agreement(stored, file, {"Omega_m": cosmology.Omega_m, "h": cosmology.h}, "cosmology")
     with naming(path):
-        edges[1:] = _true_redshifts(cosmology, edges[1:], chi)
+        edges[1:] = _true_redshifts(cosmology, pad_edges(edges[1:]), pad_edges(chi))[: len(chi)]
     source = Source(functools.partial(_load, list(parts)), range(len(parts)))
     return Run(path, "gadget", cosmology, edges, shared_nside(headers), source)
 
@@ -74,7 +81,8 @@ def _true_redshifts(cosmology: Cosmology, z: np.ndarray, chi: np.ndarray) -> np.
 def _survey(path: Path, number: int) -> tuple[list[Path], Header, list[float]]:
     """The files of one map, their joint header, and the map's `_BOUNDS`."""
     folder = path / f"mapsdir_{number:03d}"
-    parts, size, count = [], 0, 1
+    parts: list[Path] = []
+    size, count = 0, 1
     while len(parts) < count:
         parts.append(folder / f"maps_{number:03d}.{len(parts)}.hdf5")
         with open_hdf5(parts[-1]) as opened:

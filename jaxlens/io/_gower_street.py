@@ -148,9 +148,14 @@ def _cosmology(path: Path, settings: Parameters, lookup: Lookup) -> Cosmology:
     if "Omega_m" in values:
         matter, h = values["Omega_m"], settings.number("h")
         require(0 < h < 2, f"{settings.path} has h = {h:g}, which is not H0 / (100 km/s/Mpc)")
+        # pkdgrav3 has a constant, dLambda, apart from the dark energy that w0 describes.
+        constant = settings.number("dLambda", 0.0)
+        dark = settings.number("dOmegaDE", 0.0 if constant else 1 - matter)
+        if constant and not dark:
+            values["w0"] = -1.0
         require(
-            abs(matter + settings.number("dOmegaDE", 1 - matter) - 1) < 1e-3,
-            f"{settings.path} is not flat wCDM: dOmega0 + dOmegaDE must be 1",
+            abs(matter + dark + constant - 1) < 1e-3 and (not constant or values.get("w0") == -1),
+            f"{settings.path} is not flat wCDM: dOmega0 + dOmegaDE, or + dLambda, must be 1",
         )
     return lookup.cosmology(path, label, values, lookup.text_table(path, _TABLE_NAME), _baryons)
 

@@ -1,6 +1,8 @@
 """Read NumPy's files a row at a time, from folders and from compressed archives."""
 
 import contextlib
+import functools
+import io
 import math
 import zipfile
 from collections.abc import Iterator
@@ -28,11 +30,10 @@ class Header(NamedTuple):
 
 def read_header(label: str, stream: Any, size: int) -> Header:
     """Read up to an array's values, and check that a file of `size` bytes holds them all."""
-    npy = np.lib.format
     with intact(label):
-        first_version = npy.read_magic(stream) == (1, 0)
-        read = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-        shape, by_column, dtype = read(stream)
+        length = stream.read(2 if np.lib.format.read_magic(stream) == (1, 0) else 4)
+        text = stream.read(min(int.from_bytes(length, "little"), _PIECE))
+        shape, by_column, dtype = _parse_header(length, text)
     require(not dtype.hasobject, f"{label} holds pickled objects, which are never loaded")
     require(
         not by_column or sum(n > 1 for n in shape) < 2,
@@ -41,6 +42,14 @@ def read_header(label: str, stream: Any, size: int) -> Header:
     needed = stream.tell() + math.prod(shape) * dtype.itemsize
     require(size >= needed, f"{label} is truncated: it has {size} bytes of {needed}")
     return Header(label, shape, dtype)
+
+
+@functools.lru_cache(maxsize=32)
+def _parse_header(length: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Parsing is slow, and the thousands of shells in a suite have the same header."""
+    npy = np.lib.format
+    read = npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0
+    return read(io.BytesIO(length + text))
 
 
 def read_values(stream: Any, header: Header, shape: tuple[int, ...]) -> np.ndarray:

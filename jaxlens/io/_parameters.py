@@ -1,7 +1,9 @@
 """A run's cosmology, from its own files and from a table with a row for each run."""
 
+import functools
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ _ALIASES = {
     "m_nu": ("mnu", "summnu"),
     "wa": ("wa",),
     "Omega_k": ("omegak", "omk"),
+    "Omega_de": ("omegade", "omegal", "omegalambda", "ol"),
 }
 _QUANTITIES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
 #: Spellings with two meanings in common use: what makes each redundant, and the choice.
@@ -42,7 +45,11 @@ _KEYS = ("path", "folder", "serialnumber", "run", "name", "sim", "simulation", "
 _REQUIRED = ("Omega_m", "sigma8", "w0")
 #: Two records of a parameter may differ by rounding to two decimals, or by the neutrinos.
 AGREEMENT = 0.006
+#: The same for two records of n_s that have five decimals or more. Its prior is narrow,
+#: and it is all that ties a pkdgrav3 run that starts from CLASS to its row.
+_CLOSE_AGREEMENT = 1e-5
 
+_GREEK = {0x3A9: "Omega", 0x3C3: "sigma", 0x3BD: "nu", 0x39B: "Lambda"}
 _SUFFIX = re.compile(r"\.(npz|tar\.gz)$")
 
 
@@ -66,6 +73,9 @@ def standard_parameters(named: Iterable[tuple[str, Any]]) -> dict[str, float]:
     for name in ("wa", "Omega_k"):
         value = values.pop(name, 0.0)
         require(value == 0, f"{name} is {value:g}, but only flat wCDM is supported")
+    if (dark := values.pop("Omega_de", None)) is not None and "Omega_m" in values:
+        total = dark + values["Omega_m"]
+        require(abs(total - 1) <= AGREEMENT, f"matter and dark energy sum to {total:g}, not 1")
     if hubble := values.pop("H0", None):
         # CosmoSIS's h0 is h. The two ranges are far apart.
         values.setdefault("h", hubble / 100 if hubble > 2 else hubble)
@@ -92,9 +102,11 @@ def require_agreement(
 ) -> None:
     """Check that two records describe one run."""
     for name in sorted(first.keys() & second.keys()):
+        one, other = first[name], second[name]
+        precise = name == "n_s" and all(abs(x - round(x, 4)) > 1e-7 for x in (one, other))
         require(
-            abs(first[name] - second[name]) <= AGREEMENT,
-            f"{first_label} has {name} = {first[name]:g}, but {second_label} has {second[name]:g}",
+            abs(one - other) <= (_CLOSE_AGREEMENT if precise else AGREEMENT),
+            f"{first_label} has {name} = {one:g}, but {second_label} has {other:g}",
         )
 
 
@@ -113,8 +125,10 @@ class Table:
                 "and the others parameters, such as Omega_m, sigma8 and w0",
             )
             plain = [_plain(name) for name in self._names]
-            column = next(plain.index(key) for key in _KEYS if key in plain)
+            self._key = next(key for key in _KEYS if key in plain)
+            column = plain.index(self._key)
             for line, cells in self._rows.items():
+                require(bool(cells[column]), f"line {line} has no {self._names[column]}")
                 key = _as_key(cells[column])
                 first = self._lines.setdefault(key, line)
                 require(first == line, f"lines {first} and {line} are both for run {key!r}")
@@ -138,15 +152,25 @@ class Table:
 
     def _line_by_number(self, run: Path) -> int | None:
         named = run if re.search(r"\d", run.name) else run.parent
-        numbers = re.findall(r"\d+", named.name)
-        if len(numbers) != 1 or not (line := self._lines.get(int(numbers[0]))):
+        if not (line := self._numbered_line(named)):
             return None
+        # In cosmo_5/run_1, either number could be meant.
+        if self._key != "serialnumber" and not self.path.is_relative_to(named.parent):
+            require(
+                self._numbered_line(named.parent) in (None, line),
+                f"{self.path} has rows for the numbers of both {named.parent.name} and "
+                f"{named.name} in {run}: list runs by their names or paths",
+            )
         first = self._numbered.setdefault(line, named)
         require(
             first == named,
             f"{self.path}, line {line}, matches both {first} and {named}: list runs by their paths",
         )
         return line
+
+    def _numbered_line(self, path: Path) -> int | None:
+        numbers = re.findall(r"\d+", path.name)
+        return self._lines.get(int(numbers[0])) if len(numbers) == 1 else None
 
 
 class Lookup:
@@ -198,7 +222,7 @@ class Lookup:
         values = dict(stored)
         if row:
             require_agreement(stored, label, row[1], row[0])
-            label, values = f"{label} with {row[0]}", values | row[1]
+            label, values = f"{label} with {row[0]}", row[1] | values
         absent = [name for name in _REQUIRED if name not in values]
         if table and not row and (absent or self.table):
             raise ValueError(f"{table.path} has no row for {run}")
@@ -211,8 +235,10 @@ class Lookup:
             return Cosmology(**{**defaults(values), **values})
 
 
+@functools.lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     """A name without its unit in brackets, its case and its punctuation."""
+    name = unicodedata.normalize("NFKC", name).translate(_GREEK)
     return re.sub(r"\s[(\[].*|[^a-z0-9]", "", name.lower())
 
 

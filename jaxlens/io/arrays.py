@@ -62,9 +62,11 @@ def open_run(path: Path, lookup: Lookup) -> Run:
     name: Any = arrays.one_of("counts", "delta")
     header, z_edges = arrays.header(name), arrays.record("z_edges")
     ordering = arrays.record("ordering") if "ordering" in arrays.names else np.array("RING")
+    nest = any(arrays.record(flag).any() for flag in arrays.names & {"nest", "nested"})
     with naming(path):
         require(len(header.shape) != 3, "it holds flat planes: use read_planes")
-        require(not is_nested(ordering.astype(str).item()), "its maps must be in RING order")
+        nest = nest or is_nested(ordering.astype(str).item())
+        require(not nest, "its maps must be in RING order: see healpy.reorder")
         edges = lightcone_edges(z_edges)
     native = stacked_nside(header, len(edges) - 1)
     source = Source(functools.partial(_load_file, path, name), range(len(edges) - 1), name)

@@ -21,7 +21,6 @@ from jaxlens.lensing.rebin import rebinning_weights
 #: Each shell's number from the nearest, how errors name it, and its pixels.
 Maps: TypeAlias = Iterator[tuple[int, str, np.ndarray]]
 
-#: Edges are padded to a multiple of this, so that runs of any depth share one compilation.
 _EDGE_BLOCK = 128
 #: How far apart the two records of one edge may be, in redshift over 1 + z.
 _EDGE_ROUNDING = 1e-5
@@ -127,13 +126,12 @@ class Run:
             nside = native if nside is None else as_divisor(nside, native, "run")
             if z_edges is None:
                 return nside, np.eye(count, dtype=np.float32)
-            padded = np.pad(self.z_edges, (0, -(count + 1) % _EDGE_BLOCK), "edge")
-            weights = rebinning_weights(self.cosmology, padded, z_edges)
+            weights = rebinning_weights(self.cosmology, pad_edges(self.z_edges), z_edges)
         return nside, np.asarray(weights, np.float32)[:, :count]
 
     def _require_memory(self, held: int, nside: int, max_gigabytes: Any) -> None:
-        # The shells held, working copies of one, and a stored shell with its table of subpixels.
-        gigabytes = 12 * ((4 * held + 16) * nside**2 + 8 * self.native_nside**2) / 1e9
+        # The shells held, working copies of one, two stored in float64, and a table of subpixels.
+        gigabytes = 12 * ((4 * held + 24) * nside**2 + 20 * self.native_nside**2) / 1e9
         require(
             gigabytes <= max_gigabytes,
             f"{held} shells of {self.path or 'the arrays'} at nside {nside} need {gigabytes:.3g} "
@@ -200,6 +198,11 @@ def stacked_nside(header: Header, count: int) -> int:
         f"{header.label} has shape {header.shape}, but the redshifts are those of {count} shells",
     )
     return shared_nside([header._replace(shape=header.shape[1:])])
+
+
+def pad_edges(edges: np.ndarray) -> np.ndarray:
+    """Repeat the last edge, so that runs of any depth share one compilation."""
+    return np.pad(edges, (0, -len(edges) % _EDGE_BLOCK), "edge")
 
 
 def join_edges(near: np.ndarray, far: np.ndarray) -> np.ndarray:

@@ -47,6 +47,9 @@ def open_run(
     - Arrays: a `.npz` file, or a folder of `.npy` files, with `z_edges`, either `counts`
       or `delta` (see `run_from_arrays`), and the parameters as scalars.
 
+    Omega_m, sigma8 and w0 have no default. The other parameters change no shell and no
+    distance in Mpc/h; where nothing gives them, they are the defaults of `Cosmology`.
+
     Args:
         path: The run's folder or file.
         variant: For CosmoGrid, `"nside512"` (`shells_nside=512.npz`), `"raw"`
@@ -56,9 +59,9 @@ def open_run(
         cosmology: Replaces the one in the run's files.
         table: CosmoGrid's metainfo file, or a text table with a row for each run. Its
             column `run` holds a run's name, the end of its path, or the number in its name.
-            It must agree with the run's own files, and with them give Omega_m, sigma8 and
-            w0. The default is `parameters.csv` or `gower_street_runs.csv` beside the run,
-            or `CosmoGridV1_metainfo.h5` in any folder above it.
+            It must agree with the run's own files, and fills in what they lack. The default
+            is `parameters.csv` or `gower_street_runs.csv` beside the run, or
+            `CosmoGridV1_metainfo.h5` in any folder above it.
 
     Raises:
         FileNotFoundError: If `path` or `table` does not exist.

@@ -55,11 +55,13 @@ def rebin_shells(
     """Average shells over comoving distance between new edges, with `rebinning_weights`.
 
     A run's time steps depend on its cosmology, and so do the number and edges of its
-    shells. Common edges hide both from a network that is trained on the lensing maps.
+    shells. Common edges hide both, exactly so where every new edge is also an old one.
 
-    No detail is created: an old shell that a new edge cuts is shared by two new ones.
-    That correlates them and lowers their variance, by a fraction of up to half the ratio
-    of old to new thickness. A network that sees single shells could find the steps from this.
+    Elsewhere a trace remains: an old shell that a new edge cuts is shared by two new ones.
+    That correlates them and lowers their variance, shot noise included, by a fraction of up
+    to half the ratio of old to new thickness. So for maps of single shells, choose new
+    shells much thicker than the old. For lensing maps choose thin ones, or keep the run's
+    own: `born_convergence` integrates across any shell, and depends least on those.
 
     Args:
         cosmo: The cosmology.

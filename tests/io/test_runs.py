@@ -111,6 +111,21 @@ def test_streaming_holds_few_shells_where_the_order_allows(tmp_path, backwards):
     assert (count, peak < whole / 4) == (64, True)
 
 
+@pytest.mark.parametrize(("layout", "options"), [SUITES[i] for i in (0, 1, 2, 7, 8)])
+def test_reading_takes_no_more_memory_than_a_refusal_states(tmp_path, layout, options):
+    counts = np.ones((4, 12 * 128**2))
+    [path] = layouts.write_suite(tmp_path, layout, [(counts, EDGES, {})], **options)
+    run = open_run(path)
+    with pytest.raises(ValueError, match="GB") as refusal:
+        run.read(max_gigabytes=0)
+    tracemalloc.start()
+    run.read()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    stated = 1e9 * float(re.search(r"need (\S+) GB", str(refusal.value))[1])
+    assert stated / 2 < peak <= stated
+
+
 def test_threads_share_runs_and_tables(tmp_path):
     write(tmp_path, "cosmogrid")
     jobs = [(run, counts, nside) for run, counts in zip(find_runs(tmp_path), COUNTS, strict=True)
@@ -202,6 +217,7 @@ def test_bad_arrays(tmp_path, change, message):
     [
         ({"counts": np.asfortranarray(COUNTS[0])}, "Fortran"),
         ({"ordering": "NESTED"}, "RING"),
+        ({"nest": True}, "RING"),
         ({"z_edges": np.array([None])}, "pickled"),
         ({"sigma8": [0.8, 0.9]}, "not a number"),
         ({"counts": COUNTS}, "read_planes"),

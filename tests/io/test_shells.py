@@ -162,6 +162,8 @@ def test_class_runs_need_a_cosmology(run):
         ("control.par", "dSigma8 = 0.9", "dSigma8 = 0.9\nif h: dSigma8 *= 2", "line 9: dSigma8"),
         ("control.par", "dSigma8 = 0.9", "dSigma8 = -0.9", "sigma8"),
         ("control.par", "1 - dOmega0", "0.7", "not flat"),
+        ("control.par", "dOmegaDE = 1 - dOmega0", "dLambda = 0.7", "not flat"),
+        ("control.par", "dSigma8 = 0.9", "", "gives no sigma8"),
         ("control.par", "nSteps = 6", "nSteps = 6\nwa = 0.1", "not flat wCDM"),
         ("control.par", "nSteps = 6", "nSteps = 6\nbClass = 1", "CLASS"),
         ("control.par", "nSteps = 6", "nSteps = 7", "nSteps = 7"),
@@ -176,6 +178,11 @@ def test_bad_settings_are_named(run, name, old, new, message):
     edit(run / name, old, new)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read_shells(run)
+
+
+def test_a_cosmological_constant_overrides_w0(run):
+    edit(run / "control.par", "dOmegaDE", "dLambda")
+    assert read_shells(run).cosmology.w0 == -1
 
 
 def test_files_saved_on_windows(run):
