@@ -6,6 +6,7 @@ import sys
 TOPICS = (
     "cosmology",
     "harmonic",
+    "rotation",
     "simulate",
     "patches",
     "survey",
@@ -16,10 +17,12 @@ TOPICS = (
     "moments",
     "transformer",
     "compressors",
+    "training",
     "flows",
     "likelihood",
     "validation",
     "field",
+    "shells",
 )
 
 if __name__ == "__main__":

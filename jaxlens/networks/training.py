@@ -141,7 +141,8 @@ def train(
         checkpoint_seconds: The least time between saves. They happen at the end of an epoch,
             and within one if `data` is streamed.
         devices: Split each batch between these, such as `jax.devices()`. Only the rounding
-            depends on them; see `share_rows` for losses that loop over rows. If they belong
+            depends on them, though a training may magnify that as it would a change of the
+            data's last digit. See `share_rows` for losses that loop over rows. If they belong
             to several processes, each makes the same call and streams only its own rows. The
             first writes the checkpoints, and each gets the model on its default device.
         resident_bytes: A set of up to this size is put on every device, once. A larger one is

@@ -46,11 +46,15 @@ def await_death(process):
     assert process.returncode == -signal.SIGKILL
 
 
-def on_two_hosts(*arguments, die=None):
-    """The report of each. If the first dies, the other is killed, as a scheduler would do."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def on_two_hosts(*arguments, die=None):
+    """The report of each. If the first dies, the other is killed, as a scheduler would do."""
+    port = free_port()
     arguments += ("--devices", 2, *(("--die", die) if die else ()))
     hosts = [start(*arguments, "--hosts", port, process) for process in range(2)]
     try:
@@ -107,19 +111,42 @@ def test_compressors_load_in_a_new_process_on_another_device(tmp_path, alone):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SCRIPT["FITS"])
+@pytest.mark.parametrize("name", ["mlp", "cnn", "transformer"])
 def test_three_devices_agree_with_one(tmp_path, name):
     actual = report(start(tmp_path, "--fit", name, "--devices", 3, "--resident", 1e9))
     assert_agrees(actual, SCRIPT[name](np.asarray, resident_bytes=SCRIPT["RESIDENT"]))
 
 
 @pytest.mark.slow
+def test_the_hybrids_joint_stage_on_two_hosts_agrees_with_one_device(tmp_path):
+    """Both start from one head, whose training magnifies a last digit to 10% on so few rows."""
+    folder = tmp_path / "checkpoints"
+    expected = SCRIPT["hybrid"](np.asarray, resident_bytes=SCRIPT["RESIDENT"], checkpoint=folder)
+    max(folder.iterdir(), key=os.path.getmtime).unlink()
+    first, second = on_two_hosts(tmp_path, "--fit", "hybrid")
+    assert (first["saves"], second["saves"]) == (5, 0)
+    assert_agrees(second, expected)
+
+
+@pytest.mark.slow
 def test_two_hosts_resume_with_the_same_bytes(tmp_path):
-    on_two_hosts(tmp_path / "killed", "--fit", "hybrid", die=4)
-    reports = [on_two_hosts(tmp_path / run, "--fit", "hybrid")[0] for run in ("killed", "whole")]
-    assert reports[0]["saves"] == reports[1]["saves"] - 3
+    on_two_hosts(tmp_path / "killed", die=4)
+    saves = [on_two_hosts(tmp_path / run)[0]["saves"] for run in ("killed", "whole")]
+    assert saves == [3, 6]
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.npz")}) == 1
-    assert_agrees(reports[0], SCRIPT["hybrid"](np.asarray, resident_bytes=SCRIPT["RESIDENT"]))
+
+
+@pytest.mark.slow
+def test_hosts_that_make_different_calls_both_stop(tmp_path, capfd):
+    port = free_port()
+    hosts = [start(tmp_path, "--epochs", 5 + host, "--hosts", port, host) for host in range(2)]
+    try:
+        assert all([host.wait(250) for host in hosts])
+    finally:
+        for host in hosts:
+            host.kill()
+            host.communicate()
+    assert capfd.readouterr().err.count("ValueError: the processes differ in options:") == 2
 
 
 @pytest.mark.slow

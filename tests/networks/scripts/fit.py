@@ -90,9 +90,11 @@ if __name__ == "__main__":
     parser.add_argument("--fit", default="mlp")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--resident", type=float, default=RESIDENT)
+    parser.add_argument("--epochs", type=int, default=TRAINING["max_epochs"])
     parser.add_argument("--die", type=int)
     parser.add_argument("--hosts", type=int, nargs=2, metavar=("PORT", "PROCESS"))
     options = parser.parse_args()
+    TRAINING["max_epochs"] = options.epochs
     jax.config.update("jax_num_cpu_devices", options.devices)
     if options.hosts:
         address = f"127.0.0.1:{options.hosts[0]}"
