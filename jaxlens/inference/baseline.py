@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -15,9 +16,11 @@ from jaxtyping import Array
 from jaxlens._arrays import require
 from jaxlens.inference.conditioning import extremes, hold
 from jaxlens.networks import Standardiser
+from jaxlens.networks.data import require_simulations
 from jaxlens.networks.ridge import affine, linear_summaries, polynomials, ridge, with_ones
 
 _MOST_TERMS = 36
+_SIMULATIONS_PER_FEATURE = 50
 #: Residuals of more standard deviations than this are pulled in logarithmically.
 _CORE = 8.0
 
@@ -48,12 +51,23 @@ class Baseline(eqx.Module):
         """The value, the condition, and the log-determinant from data to value."""
         # Clipping keeps products finite; infinite data become NaN.
         scaled = jnp.clip(self.x_scaling(x), -1e12, 1e12) + jnp.where(jnp.isfinite(x), 0, jnp.nan)
-        standard = self.theta_scaling(theta)
-        condition = hold(standard, self.theta_range)
-        mean = affine(jnp.concatenate([standard, _curved(condition)], axis=-1), self.regression)
+        condition, mean = hold(self.theta_scaling(theta), self.theta_range), self.mean(theta)
         residual = jnp.subtract(*jnp.broadcast_arrays(affine(scaled, self.projection), mean))
         value, log_det = _pull_in(residual)
         return value, condition, log_det + self.log_jacobian
+
+    @jax.jit
+    def mean(self, theta: Array) -> Array:
+        """The polynomial: the mean of the whitened features."""
+        standard = self.theta_scaling(theta)
+        terms = jnp.concatenate([standard, _curved(hold(standard, self.theta_range))], axis=-1)
+        return affine(terms, self.regression)
+
+
+def affordable_features(groups: np.ndarray, dimensions: int) -> int:
+    """How many features the training simulations can support; raise if they are too few."""
+    simulations = require_simulations("training", groups, 10 + 2 * dimensions)
+    return min(32, max(simulations // _SIMULATIONS_PER_FEATURE, 2 * dimensions))
 
 
 def fit_baseline(

@@ -9,21 +9,22 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import Values, require, whole_number
-from jaxlens.inference.baseline import fit_baseline
+from jaxlens.inference.baseline import affordable_features, fit_baseline
 from jaxlens.inference.conditioning import extremes
 from jaxlens.inference.design import as_simulations, succeeded
+from jaxlens.inference.few_runs import count_runs, has_few_runs
 from jaxlens.inference.likelihood import DENSITIES, LikelihoodPosterior
 from jaxlens.inference.prior import Prior
 from jaxlens.inference.region import Region
 from jaxlens.networks import ensemble_weights, initialise_ensemble, split_rows, train_ensemble
-from jaxlens.networks.data import require_simulations
 
 #: Each member's number of transformations, or of Gaussians, and its width.
 _MEMBERS = {
     "maf": [(3, 50), (5, 40), (5, 50), (6, 40)],
     "mdn": [(2, 50), (3, 40), (4, 50), (5, 40)],
 }
-_SIMULATIONS_PER_FEATURE = 50
+#: The noise on a small suite's parameters, in standard deviations, is this over its runs.
+_BLUR_RUNS, _MOST_BLUR = 40, 0.7
 
 
 def fit_nle(
@@ -48,6 +49,9 @@ def fit_nle(
     simulation-based wCDM inference", arXiv:2403.02314. An ensemble of densities learns how
     the data depart from a Gaussian about a polynomial of the parameters. The likelihood is
     their mean, weighted by `exp(-loss)` on validation rows that all share.
+
+    The networks would memorise the cosmic variance of a small suite. So with under 500 runs,
+    whose rows repeat their parameters, they are shown those parameters with a little noise.
 
     A parameter left out of `theta` is marginalised over the distribution that it had in the
     simulations (section 2.5). So leave out only those drawn from their prior.
@@ -78,7 +82,7 @@ def fit_nle(
             Error on Cosmological Parameter Constraints", arXiv:1304.2593).
         drop_failed: Whether to drop rows whose `x` is NaN or infinite. That biases the
             posterior, unless the chance of failure is the same for all parameters.
-        **training: Options of `jaxlens.networks.train`, such as `progress=True`.
+        **training: Options of `jaxlens.networks.train`, such as `checkpoint` or `devices`.
 
     Returns:
         The posterior. Check it with `calibrate`, on further simulations from the prior.
@@ -94,9 +98,8 @@ def fit_nle(
     require(rows[1].size > 0, "x holds NaN or infinite values in every validation row")
     theta, x, groups = theta[keep].astype(x.dtype), x[keep], groups[keep]
 
-    simulations = require_simulations("training", groups[rows[0]], 10 + 2 * prior.dimensions)
-    if max_features is None:
-        max_features = min(32, max(simulations // _SIMULATIONS_PER_FEATURE, 2 * prior.dimensions))
+    affordable = affordable_features(groups[rows[0]], prior.dimensions)
+    max_features = affordable if max_features is None else max_features
     design = np.unique(theta, axis=0)
     region = Region.around(design)
     if x.shape[1] <= whole_number("max_features", max_features):
@@ -118,7 +121,11 @@ def fit_nle(
         "average_epochs": 3,
     } | training
     data, validation = ((values[r], conditions[r]) for r in rows)
-    history = train_ensemble(train_key, networks, _loss, data, validation, **options)
+    loss: Any = _loss
+    if has_few_runs(theta, groups):
+        blur = np.asarray(min(_BLUR_RUNS / count_runs(theta, groups), _MOST_BLUR), x.dtype)
+        loss, options = _blurred_loss, {"validation_loss": _loss, "context": blur} | options
+    history = train_ensemble(train_key, networks, loss, data, validation, **options)
     weights = ensemble_weights(history.best_loss).astype(x.dtype)
     parts = networks, weights, baseline, prior, design, region, extremes(x), history
     return LikelihoodPosterior(*parts).with_prior(prior)
@@ -167,5 +174,11 @@ def _initialise(
     return networks
 
 
-def _loss(network: Any, batch: tuple[Array, Array], key: Array, context: None) -> Array:
+def _loss(network: Any, batch: tuple[Array, Array], key: Array, context: Any) -> Array:
     return -jnp.mean(network.log_prob(*batch))
+
+
+def _blurred_loss(network: Any, batch: tuple[Array, Array], key: Array, blur: Array) -> Array:
+    values, conditions = batch
+    noise = jax.random.normal(key, conditions.shape, conditions.dtype)
+    return _loss(network, (values, jnp.sqrt(1 - blur**2) * conditions + blur * noise), key, None)

@@ -12,9 +12,11 @@ from jaxtyping import Array
 from jaxlens._arrays import Values
 from jaxlens.inference.conditioning import extremes, fit_conditioning
 from jaxlens.inference.design import Simulations, prepare_simulations
+from jaxlens.inference.few_runs import flattened, has_few_runs, moved_mocks, warn_if_memorable
 from jaxlens.inference.posterior import NeuralPosterior
 from jaxlens.inference.prior import Prior, unbound
 from jaxlens.networks import Flow, initialise, split_rows, train
+from jaxlens.networks.data import host_rng
 
 #: Data with more features than this are easy to overfit, and are treated with more care.
 _WIDE = 16
@@ -30,6 +32,7 @@ def fit_npe(
     *,
     validation_fraction: float = 0.1,
     flow: dict[str, int] | None = None,
+    move_mocks: bool | None = None,
     **training: Any,
 ) -> NeuralPosterior:
     """Learn the posterior p(theta | x) from simulations, for any observation.
@@ -44,21 +47,29 @@ def fit_npe(
     validation rows find it too narrow. The ridge regression's cost grows as the cube of
     the features: compress beyond a few thousand.
 
+    A flow would memorise the parameters of a small suite, and be too narrow. So with under 500
+    runs, whose rows repeat their parameters, it is trained on mocks that are moved to other
+    parameters, along a cubic fit of the data's mean and a log-linear one of their scatter. Wide
+    data are first summarised as by `fit_nle`, which loses what only their scatter says. This
+    needs 10 runs, plus 2 for each parameter.
+
     Args:
         key: Decides the split, the initial weights and the order of the rows.
         theta: The parameters of each simulation, (row, parameter). They must follow the
             prior, or the proposal. Quasi-random designs and repeated rows are fine.
         x: Their data, (row, feature), in any units. Rows with NaN or infinite values
             are dropped, with a warning.
-        prior: A NumPyro distribution, or a list of them; see `Prior.from_numpyro`.
+        prior: A NumPyro distribution, or a list of them; see `Prior.from_numpyro`. For a suite
+            that follows no known one, give its `design_prior` here or as `proposal`.
         groups: The simulation behind each row. No simulation is used both for training
             and for validation. By default, rows with equal `theta` are one simulation.
-        proposal: The NumPyro distribution, or list of them, that `theta` was drawn from,
+        proposal: The distribution, or list of them, that `theta` was drawn from,
             if not the prior. It must cover the prior. The loss is weighted by prior
             over proposal, and rows outside the prior are left out.
         validation_fraction: The share of the simulations that decides when to stop.
         flow: Sizes for `jaxlens.networks.Flow`, such as `{"layers": 4}`.
-        **training: Options of `jaxlens.networks.train`, such as `progress=True`.
+        move_mocks: Whether to move the mocks; by default only those of a small suite.
+        **training: Options of `jaxlens.networks.train`, such as `checkpoint` or `devices`.
 
     Returns:
         The posterior. Check it on further simulations with `calibrate`.
@@ -69,7 +80,19 @@ def fit_npe(
     """
     prior = Prior.from_numpyro(prior)
     simulations = prepare_simulations(theta, x, prior, groups, proposal)
-    return fit_posterior(key, simulations, prior, validation_fraction, flow, training)
+    options = prior, validation_fraction, flow, training
+    if move_mocks is None:
+        move_mocks = has_few_runs(simulations.theta, simulations.groups)
+        if not move_mocks:
+            warn_if_memorable(simulations.theta, simulations.groups)
+    if not move_mocks:
+        return fit_posterior(key, simulations, *options)
+    moved, baseline = moved_mocks(host_rng(key), simulations, prior)
+    reduced = baseline.projection.shape[1] < moved.x.shape[1]
+    posterior = fit_posterior(key, moved, *options, hide_features=reduced)
+    if reduced:
+        posterior = replace(posterior, conditioning=flattened(posterior.conditioning, baseline))
+    return replace(posterior, x_range=extremes(simulations.x))
 
 
 def fit_posterior(
@@ -80,11 +103,12 @@ def fit_posterior(
     flow: dict[str, int] | None,
     training: dict[str, Any],
     start: tuple[Flow, np.ndarray] | None = None,
+    hide_features: bool = False,
 ) -> NeuralPosterior:
     """`fit_npe` on checked rows.
 
     `start` is a flow to train a copy of, and the conditions that it knows for these rows. Their
-    features stay hidden if they were.
+    features stay hidden if they were. With `hide_features`, the flow sees only the summaries.
     """
     theta, x, groups, weights = simulations
     split_key, flow_key, train_key = jax.random.split(key, 3)
@@ -106,7 +130,7 @@ def fit_posterior(
         "average_epochs": 3,
     } | training
 
-    gates = [1, 0] if wide else [1]
+    gates = [0] if hide_features else [1, 0] if wide else [1]
     if start is not None:
         gates = [int(start[1][:, -x.shape[1] :].any())]
     candidates = []

@@ -161,5 +161,7 @@ def test_coverage_over_many_sets_of_runs_beats_training_from_scratch(pretrained,
         assert np.all(np.array(coverage) > [0.64, 0.925])
         if rows > 1:
             sets = (simulate(np.random.default_rng(seed), runs, rows, 1) for seed in range(20, 28))
-            fits = (fit_npe(KEY, theta, x, PRIOR, groups, flow=AFFINE) for theta, x, groups in sets)
+            # Eight runs are too few to move their mocks.
+            options = {"flow": AFFINE, "move_mocks": False if runs == 8 else None}
+            fits = (fit_npe(KEY, theta, x, PRIOR, groups, **options) for theta, x, groups in sets)
             assert lost > np.mean([shortfall(posterior, 1)[0] for posterior in fits])
