@@ -83,6 +83,7 @@ class Calibration(eqx.Module):
         log_prior: The mean log prior density at the true parameters.
         samples: The posterior samples, (row, sample, parameter).
         marginal: All of the above for a subset of the parameters, if that was asked for.
+        theta: The true parameters, (row, parameter).
     """
 
     log_prob: np.ndarray
@@ -96,6 +97,7 @@ class Calibration(eqx.Module):
     log_prior: float
     samples: np.ndarray
     marginal: "Calibration | None" = None
+    theta: np.ndarray | None = None
 
     def coverage(self, levels: Values) -> np.ndarray | np.floating:
         """How often the joint highest-density region of each level holds the truth."""
@@ -160,7 +162,7 @@ def calibrate(
         else:
             log_prob, *subset = _marginalise(posterior, keep, truth, data, samples, densities)
         summary = _summarise(truth, log_prob, samples, densities)
-        return [(log_prob, log_prior[block], samples, *summary), *subset]
+        return [(truth, log_prob, log_prior[block], samples, *summary), *subset]
 
     failed: set[int] = set()
 
@@ -233,16 +235,16 @@ def _marginalise(
         estimates = np.asarray(kernel_densities(theta[:, keep], kept))
         own, densities = estimates[:, 0], estimates[:, 1:]
     summary = _summarise(theta[:, keep], own, kept, densities)
-    return values[:, 0], (log_prob, log_prior, kept, *summary)
+    return values[:, 0], (theta[:, keep], log_prob, log_prior, kept, *summary)
 
 
 def _gather(blocks: tuple, labels: np.ndarray, marginal: Calibration | None) -> Calibration:
     columns = (np.concatenate(parts)[: len(labels)] for parts in zip(*blocks, strict=True))
-    log_prob, log_prior, samples, credibility, ranks, mean, covariance, fom = columns
+    theta, log_prob, log_prior, samples, credibility, ranks, mean, covariance, fom = columns
     log_prob = log_prob.astype(float)
     scores = float(log_prob.mean()), standard_error(log_prob, labels), float(log_prior.mean())
     return Calibration(
-        log_prob, credibility, ranks, mean, covariance, fom, *scores, samples, marginal
+        log_prob, credibility, ranks, mean, covariance, fom, *scores, samples, marginal, theta
     )
 
 

@@ -10,7 +10,7 @@ from jaxlens.inference import Chains
 from jaxlens.networks.data import number_simulations, require_simulations
 
 #: With fewer simulations, a test at the 5% level on half of them could never fail.
-_FEWEST_SIMULATIONS = 40
+FEWEST_SIMULATIONS = 40
 
 
 def as_real(name: str, value: Values) -> np.ndarray:
@@ -60,5 +60,5 @@ def as_names(names: Sequence[str], dimensions: int) -> tuple[str, ...]:
 def enough_groups(groups: Values | None, table: np.ndarray) -> np.ndarray:
     """Number the simulations from 0, and refuse too few for a test to mean anything."""
     labels = number_simulations(groups, table)
-    require_simulations("a test", labels, _FEWEST_SIMULATIONS)
+    require_simulations("a test", labels, FEWEST_SIMULATIONS)
     return labels

@@ -224,7 +224,7 @@ def compare_calibrations(
     for name in runs:
         for run in comparison._runs(name):
             require(
-                run.mean.shape == first.mean.shape and abs(run.log_prior - first.log_prior) < 1e-3,
+                _same_test(run, first),
                 f"calibrations of {name!r} and {baseline!r} differ in their test rows, their "
                 "variables or their prior",
             )
@@ -235,6 +235,12 @@ def compare_calibrations(
                 f"groups is needed, since test rows of {name!r} share simulations",
             )
     return comparison
+
+
+def _same_test(one: Calibration, other: Calibration) -> bool:
+    if one.mean.shape != other.mean.shape or not abs(one.log_prior - other.log_prior) < 1e-3:
+        return False
+    return one.theta is None or other.theta is None or np.allclose(one.theta, other.theta, 1e-5, 0)
 
 
 def check_options(named: Mapping[str, Any], baseline: str | None, tolerance: Any) -> str:

@@ -15,7 +15,7 @@ from jaxlens.inference.calibration import finite_table
 from jaxlens.inference.design import unlike_prior
 from jaxlens.inference.sampling import in_threads
 from jaxlens.networks.data import as_row_mask, as_table, number_simulations, split_rows
-from jaxlens.validation._inputs import enough_groups
+from jaxlens.validation._inputs import FEWEST_SIMULATIONS, enough_groups
 from jaxlens.validation.comparison import Comparison, HeldOut, check_options, check_scoring
 
 _HELD_OUT_SHARE = 0.2
@@ -54,6 +54,7 @@ def compare_summaries(
     tolerance: float | int | np.floating = 0.03,
     n_samples: int | np.integer = 500,
     progress: bool = False,
+    **training: Any,
 ) -> Comparison:
     """Fit a posterior to each summary of one set of mocks, and score all on the same test rows.
 
@@ -76,10 +77,10 @@ def compare_summaries(
         groups: The simulation behind each row. By default, rows with equal `theta` are one.
         held_out: The indices of the test rows, or a boolean mask. They must be 40 or more whole
             simulations that follow the prior. By default they are a random fifth of those that
-            trained no compressor.
+            trained no compressor, or 40 of them if that is more, but at most half.
         seeds: Trainings of each posterior.
         baseline: The name that gains are over; by default the first.
-        fit: Called as `fit(key, theta, x, prior, groups)`: `fit_npe`, `fit_nle`, or a
+        fit: Called as `fit(key, theta, x, prior, groups, **training)`: `fit_npe`, `fit_nle`, or a
             `functools.partial` of one. The calls share the cores, in threads.
         marginal: Indices of the parameters to score; by default all. See `calibrate`.
             It cannot be combined with `view`.
@@ -89,6 +90,8 @@ def compare_summaries(
         tolerance: How far a coverage may lie from its level.
         n_samples: Posterior samples for each test row.
         progress: Whether to show a progress bar.
+        **training: Options for every fit, such as `checkpoint`, a folder that they all share.
+            With `devices`, the fits take turns.
     """
     baseline = check_options(summaries, baseline, tolerance)
     seeds, prior = whole_number("seeds", seeds), Prior.from_numpyro(prior)
@@ -118,12 +121,19 @@ def compare_summaries(
         x, usable = versions[name][seed]
         rows, seed_key = usable & ~test, jax.random.fold_in(fit_key, seed)
         require(rows.any(), f"no rows of {name!r} are left to train its posterior")
-        posteriors[name][seed] = fit(seed_key, theta[rows], x[rows], prior, labels[rows])
+        posteriors[name][seed] = fit(
+            seed_key, theta[rows], x[rows], prior, labels[rows], **training
+        )
         bar.update()
 
     jobs = [(name, seed) for seed in range(seeds) for name in versions]
     with tqdm(total=len(jobs), desc="fitting posteriors", disable=not progress) as bar:
-        in_threads(fit_one, jobs)
+        if (getattr(fit, "keywords", {}) | training).get("devices") is None:
+            in_threads(fit_one, jobs)
+        else:
+            # Every device must meet the fits in the same order.
+            for job in jobs:
+                fit_one(job)
     tests = HeldOut(np.flatnonzero(test), theta[test], data)
     fitted = Comparison({}, test_labels, baseline, float(tolerance), posteriors, tests)
     return fitted.rescore(test_key, view=view, marginal=marginal, n_samples=int(n_samples))
@@ -166,7 +176,8 @@ def _test_rows(
     """A mask of whole simulations that trained nothing."""
     require(unseen.any(), "every simulation trained a compressor, so none can be held out")
     if held_out is None:
-        held_out = np.flatnonzero(unseen)[split_rows(key, labels[unseen], _HELD_OUT_SHARE)[1]]
+        share = np.clip(FEWEST_SIMULATIONS / len(np.unique(labels[unseen])), _HELD_OUT_SHARE, 0.5)
+        held_out = np.flatnonzero(unseen)[split_rows(key, labels[unseen], share)[1]]
     test = as_row_mask("held_out", held_out, len(labels))
     require(test.any(), "held_out has no rows")
     require(

@@ -75,15 +75,18 @@ def score(runs: Sequence[Calibration], labels: np.ndarray, tolerance: float) -> 
     """Gather the seeds of one summary."""
     credibility = column(runs, "credibility")
     coverage_68, coverage_95 = (mean(credibility <= level, labels) for level in LEVELS)
-    # The scatter must not come from the coverage itself: one of 100% would have none.
-    per_sigma = np.median([standard_error(c, labels) / (c.std() + 1e-9) for c in credibility])
-    allowed_68, allowed_95 = (
-        max(tolerance, float(_CHANCE_ERRORS * per_sigma * math.sqrt(p * (1 - p)))) for p in LEVELS
-    )
+    allowed_68, allowed_95 = np.maximum(chance_misses(credibility, labels), tolerance).tolist()
     log_posterior, fom = mean(column(runs, "log_prob"), labels), median(column(runs, "fom"), labels)
     return Scores(
         log_posterior, runs[0].log_prior, fom, coverage_68, coverage_95, (allowed_68, allowed_95)
     )
+
+
+def chance_misses(credibility: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How far chance may take a calibrated coverage from each of `LEVELS`, given (seed, row)."""
+    # The scatter must not come from the coverage itself: one of 100% would have none.
+    per_sigma = np.median([standard_error(c, labels) / (c.std() + 1e-9) for c in credibility])
+    return _CHANCE_ERRORS * per_sigma * np.sqrt([p * (1 - p) for p in LEVELS])
 
 
 def column(runs: Sequence[Calibration], name: str) -> np.ndarray:

@@ -25,12 +25,19 @@ class Check(eqx.Module):
         value: The number that decided it.
         detail: That number in words, or why the test was skipped.
         rule: What passes.
+        undecided: Whether it did not pass, but chance could explain that.
     """
 
     passed: bool | None
     value: float | None
     detail: str
     rule: str = ""
+    undecided: bool = False
+
+    @property
+    def verdict(self) -> str:
+        """The result in a word: "pass", "FAIL", "undecided" or "skipped"."""
+        return "undecided" if self.undecided else _VERDICTS[self.passed]
 
 
 class ValidationReport(eqx.Module):
@@ -61,7 +68,7 @@ class ValidationReport(eqx.Module):
 
     @property
     def passed(self) -> bool:
-        """Whether no test failed. Skipped tests do not count."""
+        """Whether no test failed or is undecided. Skipped tests do not count."""
         return all(check.passed is not False for check in self.checks.values())
 
     @property
@@ -122,13 +129,14 @@ class ValidationReport(eqx.Module):
 
     def __str__(self) -> str:
         rows = [["test", "result", "measured", "passes if"]]
-        rows += [[name, _VERDICTS[c.passed], c.detail, c.rule] for name, c in self.checks.items()]
-        verdicts = [check.passed for check in self.checks.values()]
+        rows += [[name, c.verdict, c.detail, c.rule] for name, c in self.checks.items()]
+        verdicts = [check.verdict for check in self.checks.values()]
+        undecided = f"{count} undecided, " if (count := verdicts.count("undecided")) else ""
         scores, plane = _scores(self.calibration.marginal), [self.names[k] for k in self.plane]
         lines = [
             *aligned(rows),
-            f"\n{verdicts.count(True)} passed, {verdicts.count(False)} failed, "
-            f"{verdicts.count(None)} skipped.",
+            f"\n{verdicts.count('pass')} passed, {verdicts.count('FAIL')} failed, {undecided}"
+            f"{verdicts.count('skipped')} skipped.",
             f"({', '.join(plane)}) on {len(self.calibration.log_prob)} held-out mocks: "
             f"log posterior {scores['log_posterior']:.2f} +- {scores['log_posterior_error']:.2f}, "
             f"median FoM {scores['median_fom']:.4g}",

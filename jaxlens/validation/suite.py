@@ -15,6 +15,7 @@ from jaxlens.inference.design import unlike_prior
 from jaxlens.validation import shifts
 from jaxlens.validation._inputs import as_names, as_vector, enough_groups
 from jaxlens.validation.blinding import blind_with
+from jaxlens.validation.comparison_scores import LEVELS, chance_misses
 from jaxlens.validation.report import Check, ValidationReport
 from jaxlens.validation.shifts import Shift
 from jaxlens.validation.tarp import FALSE_ALARMS, Tarp, tarp_coverage
@@ -51,7 +52,9 @@ def validate(
     """Run the tests in sections 7.2 to 7.5 of arXiv:2403.02314, and give each a verdict.
 
     The held-out mocks are sampled once, for all the tests of coverage. A test whose input
-    is missing is reported as skipped.
+    is missing is reported as skipped. A coverage that misses its level by more than 5 points
+    never passes. If chance could explain the miss (2.5 standard errors), it is reported as
+    undecided: test more simulations.
 
     Args:
         key: Draws the samples.
@@ -148,14 +151,18 @@ def _information(held_out: Calibration) -> Check:
 
 
 def _coverage(held_out: Any, labels: np.ndarray) -> Check:
-    covered = {level: held_out.credibility <= level for level in (0.68, 0.95)}
-    miss = max(abs(float(rows.mean()) - level) for level, rows in covered.items())
+    covered = {level: held_out.credibility <= level for level in LEVELS}
+    misses = np.array([abs(rows.mean() - level) for level, rows in covered.items()])
     detail = ", ".join(
         f"{100 * rows.mean():.1f} +- {100 * standard_error(rows, labels):.1f} at {level:.0%}"
         for level, rows in covered.items()
     )
     rule = f"within {100 * COVERAGE_TOLERANCE:g} points"
-    return Check(round(miss, 9) <= COVERAGE_TOLERANCE, miss, detail, rule)
+    missed, miss = misses.round(9) > COVERAGE_TOLERANCE, float(misses.max())
+    by_chance = misses <= chance_misses(held_out.credibility[None], labels)
+    if missed.any() and by_chance[missed].all():
+        return Check(False, miss, f"{detail}: too few simulations to tell", rule, undecided=True)
+    return Check(not missed.any(), miss, detail, rule)
 
 
 def _tarp(tarp: Tarp) -> Check:

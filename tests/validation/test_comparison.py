@@ -237,6 +237,26 @@ def test_calibrations_of_other_test_sets_are_refused():
         jl.compare_calibrations({"one": one}).rescore(KEY)
 
 
+def test_test_sets_of_one_size_and_one_mean_prior_are_told_apart():
+    posterior, rows = Linear(KEY, THETA, FIRST, PRIOR, None), (THETA[:99], FIRST[:99])
+    one = jl.calibrate(KEY, posterior, *rows, 256)
+    for theta, x in [(-a for a in rows), (a[::-1] for a in rows)]:
+        other = jl.calibrate(KEY, posterior, theta, x, 256)
+        assert other.log_prior == pytest.approx(one.log_prior)
+        with pytest.raises(ValueError, match="differ in their test rows"):
+            jl.compare_calibrations({"one": one, "other": other})
+    same = jl.calibrate(KEY, posterior, np.float32(rows[0]), SECOND[:99], 256)
+    assert len(jl.compare_calibrations({"one": one, "same": same}).groups) == 99
+
+
+def test_a_small_suite_is_tested_on_forty_of_its_runs():
+    groups = np.repeat(np.arange(200), 8)
+    learnt = jl.LearntSummary(FIRST[groups], groups < 80)
+    result = compare({"learnt": learnt}, THETA[groups], held_out=None)
+    assert len(set(groups[result.held_out.rows])) == 40
+    assert len(result.posteriors["learnt"][0].trained_on) == 80 * 8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fit", "rows"), [(jl.fit_npe, 1000), (partial(jl.fit_nle, members=[(2, 16)], bins=0), 256)]

@@ -124,6 +124,36 @@ def test_each_fault_fails_its_own_tests(posterior, options, expected):
     assert not result.passed
 
 
+@pytest.mark.parametrize(("width", "verdict"), [(0.9, "undecided"), (0.5, "FAIL")])
+def test_few_simulations_never_excuse_a_missed_coverage(width, verdict):
+    theta, x, _ = toy.simulate(np.random.default_rng(0), 40, repeats=8, shared=0.9)
+    result = validate(KEY, toy.EdgedGaussian(width), theta, x, names=toy.NAMES, n_samples=100)
+    check = result.checks["coverage"]
+    assert check.value > 0.05
+    assert (check.verdict, check.passed, result.passed) == (verdict, False, False)
+    assert ("too few simulations to tell" in check.detail) == (verdict == "undecided")
+    assert verdict in str(result).splitlines()[2]
+    assert result.to_dict()["checks"]["coverage"]["passed"] is False
+
+
+def test_a_design_replaces_the_prior_only_for_the_held_out_mocks():
+    class Changeable(toy.EdgedGaussian):
+        prior = Prior.from_numpyro([dist.Normal(toy.CENTRE, 3), dist.Uniform(*toy.EDGES)])
+
+        def with_prior(self, prior):
+            assert prior is toy.PRIOR
+            return toy.EdgedGaussian()
+
+    posterior = Changeable(width=0.5)
+    result = report(posterior, design=toy.PRIOR, observed=OBSERVED, blind=False)
+    assert result.passed
+    assert result.samples[:, 1].std() == pytest.approx(posterior.covariance[1, 1] ** 0.5, rel=0.1)
+    with pytest.raises(ValueError, match="design_prior"):
+        report(posterior)
+    with pytest.raises(ValueError, match="design needs a posterior whose prior can be changed"):
+        report(toy.EdgedGaussian(), design=toy.PRIOR)
+
+
 def test_the_mean_mock_shows_a_large_bias():
     result = report(toy.EdgedGaussian(offset=np.array([0, -1.5, 0])))
     assert "mean mock" in failures(result)
