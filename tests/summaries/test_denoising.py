@@ -72,6 +72,10 @@ def test_gradient_with_repeated_eigenvalues(derivative, diagonal):
     np.testing.assert_allclose(derivative(np.diag(diagonal) * 1.0), expected, atol=1e-5)
 
 
+def test_an_empty_patch_stays_empty():
+    np.testing.assert_array_equal(pca_denoise(np.zeros((4, 1, 4)), Patch((1, 4), 6.0)), 0)
+
+
 @jax.jit
 def value_and_gradient(gamma, mask):
     result, pull_back = jax.vjp(lambda g: pca_denoise(g, PATCH, mask=mask), gamma)
