@@ -85,8 +85,9 @@ class Galaxies:
             with np.errstate(over="ignore"):
                 z = self._floats(layout.redshift).astype(np.float32)
             beyond = np.greater if layout.closed == "right" else np.greater_equal
-            passed = sum(beyond(z, edge).view(np.uint8) for edge in np.float32(layout.edges))
-            return np.where(passed == len(layout.edges), 0, passed).astype(int) - 1
+            edges = np.array(layout.edges, np.float32)
+            passed = sum(beyond(z, edge).view(np.uint8) for edge in edges)
+            return np.where(passed == len(edges), 0, passed).astype(int) - 1
         if layout.bin is None:
             return np.zeros(len(self.rows), int)
         label = self._floats(layout.bin)

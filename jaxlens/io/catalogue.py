@@ -204,7 +204,9 @@ def _grid(nside: Any, patch: Patch | None, centres_deg: Any) -> _Grid:
     if patch is None:
         nside = whole_number("nside", nside, 1, 8192)
         npix = 12 * nside**2
-        return _Grid(1, (npix,), 4 * np.pi / npix, lambda *at: [on_sphere(nside, *at, np.float32)])
+        return _Grid(
+            1, (npix,), 4 * np.pi / npix, lambda ra, dec: [on_sphere(nside, ra, dec, np.float32)]
+        )
     shape = np.shape(centres_deg)
     require(
         shape[1:] == (2,) and shape[0] > 0,
@@ -243,7 +245,7 @@ class _Sums:
         """Add the placed galaxies to one map, given w, w e and a random phase for all."""
         bins, weight, weighted = (x[placed.galaxies] for x in (bins, weight, weighted))
         cell = bins * self.count.shape[-1] + placed.pixel
-        terms = [
+        terms: list[tuple[np.ndarray, Any]] = [
             (self.count, np.int32(1)),
             (self.weight, weight),
             (self.square, weighted.real**2 + weighted.imag**2),

@@ -184,7 +184,7 @@ class CatalogueLayout:
         )
         require(bool(self.redshift) == bool(self.edges), "redshift and edges go together")
         require(
-            len(self.edges) != 1 and np.all(np.diff(np.float32(self.edges)) > 0),
+            len(self.edges) != 1 and np.all(np.diff(np.array(self.edges, np.float32)) > 0),
             f"edges must be two or more increasing numbers, not {self.edges}",
         )
         require(self.closed in ("left", "right"), "closed must be 'left' or 'right'")
