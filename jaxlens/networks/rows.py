@@ -148,7 +148,8 @@ def load(array: Any) -> Any:
 
 def pieces(array: Any) -> Iterator[tuple[np.ndarray, Any]]:
     """Yield the row numbers and the values of all of an array, in order."""
-    count, size = array.shape[0], np.clip(PIECE_BYTES // row_bytes(array), 1, _MOST_ROWS_READ)
+    count, size = array.shape[0], max(PIECE_BYTES // row_bytes(array), 1)
+    size = min(size, _MOST_ROWS_READ) if on_disk(array) else size
     for start in range(0, count, size):
         rows = np.arange(start, min(start + size, count))
         yield rows, read_rows(array, rows)
