@@ -60,8 +60,8 @@ class Prior(eqx.Module):
             if isinstance(block, cls) and block.mixture is not None
         ]
         require(len(mixtures) < 2, "prior may hold only one design_prior: fit them together")
-        low, high, centre = map(np.concatenate, (low, high, centre))
-        return cls(low, high, centre, block_diag(*whitening), np.array(sum(log_norm)), *mixtures)
+        lows, highs, peak = map(np.concatenate, (low, high, centre))
+        return cls(lows, highs, peak, block_diag(*whitening), np.array(sum(log_norm)), *mixtures)
 
     @property
     def dimensions(self) -> int:
