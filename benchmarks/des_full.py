@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxlens as jl
 from jaxlens.analyses import des
-from jaxlens.analyses.des.sets import TARGETS, Design
+from jaxlens.analyses.des.design import Design
 
 
 def step(title, call):
@@ -29,12 +29,15 @@ def main():
         mock = step(f"four footprints{note}", lambda k=sky_key, p=p, s=sky: mocks.observe(k, s, p))
         firsts.append(mock[:1])
     gamma = np.concatenate(firsts)
-    summaries = step("plans of the summaries", lambda: des.Summaries(key, mocks, size, gamma[:1]))
+    summaries = step(
+        "plans of the summaries", lambda: des.Summaries.fit(key, mocks, size, gamma[:1])
+    )
     x = step("summaries of four mocks", lambda: jax.device_get(summaries(gamma)))
     print({name: values.shape[1:] for name, values in x.items()})
 
     options = {"validation_rows": np.arange(4) == 3, "max_epochs": 1}
-    theta, fraction = design.table(TARGETS)[::4], summaries.faces.sky_fraction
+    theta = design.table(("Omega_m", "S8", "w0", "A_IA"))[::4]
+    fraction = summaries.faces.sky_fraction
     for name, fit, data, given in (
         ("peaks", jl.fit_mlp_compressor, [x["peaks"]], size.mlp),
         ("maps", jl.fit_cnn_compressor, [x["cnn"], fraction], size.cnn),

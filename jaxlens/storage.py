@@ -158,9 +158,7 @@ def claim_folder(
         FileExistsError: The folder holds another job, or other files.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    names = [name for name in os.listdir(path.parent) if not name.startswith(".")]
-    if names and not path.exists():
-        raise FileExistsError(f"{path.parent} is not empty: choose another folder, or clear it")
+    require_empty(path.parent, unless=path.name)
     with suppress(FileExistsError):
         save(path, kind, arrays, metadata)
     stored = load(path, kind)
@@ -171,6 +169,13 @@ def claim_folder(
             "settings to resume it, or choose another folder"
         )
     return stored
+
+
+def require_empty(folder: Path, unless: str | None = None) -> None:
+    """Raise if a folder holds any visible file, unless it holds one of this name."""
+    names = [path.name for path in folder.glob("[!.]*")]
+    if names and not (unless and (folder / unless).exists()):
+        raise FileExistsError(f"{folder} is not empty: choose another folder, or clear it")
 
 
 def _differences(old: Any, new: Any, name: str = "") -> list[str]:
@@ -335,7 +340,7 @@ def load_module(
     Sequences in the configuration arrive as tuples.
     """
     stored = load(path, kind, version=version)
-    config = {name: _as_tuples(value) for name, value in stored.metadata["config"].items()}
+    config = {name: as_tuples(value) for name, value in stored.metadata["config"].items()}
     return restore_module(lambda: constructor(**config, rngs=nnx.Rngs(0)), stored.arrays)
 
 
@@ -383,8 +388,9 @@ def as_json(name: str, value: Any) -> Any:
     raise ValueError(f"{name} must be finite numbers, text, lists or text-keyed dicts: {value!r}")
 
 
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+def as_tuples(value: Any) -> Any:
+    """A value of a header, with its lists as tuples."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
 def _is_key(leaf: Any) -> bool:

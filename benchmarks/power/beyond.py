@@ -12,7 +12,8 @@ import numpy as np
 
 import jaxlens as jl
 from jaxlens.analyses.csst import SIZES, Mocks
-from jaxlens.analyses.csst.sets import draw_parameters, prior, simulate, train_hybrid
+from jaxlens.analyses.csst.networks import train_hybrid
+from jaxlens.analyses.csst.skies import draw_parameters, uniform_prior
 from jaxlens.analyses.s8 import InS8
 
 #: The paper's blocks and pixels, and the eight slices that its correlation functions use.
@@ -27,7 +28,7 @@ def measure(mocks, key, parameters):
     sky_key, survey_key = jax.random.split(key)
     gamma = mocks.shear(sky_key, parameters)
     noisy, mask = mocks.noisy(survey_key, gamma)
-    modes, summaries = mocks.masked_modes(noisy, mask), mocks.summaries
+    modes, summaries = mocks.observer.masked_modes(noisy, mask), mocks.observer.summaries
     smoothed = jl.denoise_shear(noisy, mocks.crop, mask, n_components=None, reduction=1)
     scattering = jl.wavelet_scattering(modes[:, :3], jl.ScatteringPlan(mocks.crop), mask[:, None])
     fixed = {
@@ -51,7 +52,8 @@ def main(size=SIZE, flow=FLOW, test=TEST):
     keys, mocks = jax.random.split(jax.random.key(0), 5), Mocks(size)
     parameters = draw_parameters(keys[0], size.hybrid + flow + test)
     early, late = np.split(parameters, [size.hybrid])
-    signal, first = simulate(keys[1], mocks, early, lambda m: (m[0], m[2]), draw=measure)
+    simulate = jax.tree_util.Partial(measure, mocks)
+    signal, first = jl.draw_mocks(keys[1], simulate, early, then=[lambda m: (m[0], m[2])])
     signal = jax.device_put(signal)
 
     def fit(seed, **options):
@@ -69,7 +71,7 @@ def main(size=SIZE, flow=FLOW, test=TEST):
         _, modes, fixed = made
         return fixed, [compressor(modes, fixed["cl"]) for compressor in compressors]
 
-    second, (*hybrid, control) = simulate(keys[3], mocks, late, compress, draw=measure)
+    second, (*hybrid, control) = jl.draw_mocks(keys[3], simulate, late, then=[compress])
     x = {name: np.concatenate([first[name], second[name]]) for name in first}
     linear = jl.fit_cca(early[:, :2], np.hstack([first["cl"], first["moments"]]))
     trained_on = np.arange(size.hybrid)
@@ -87,7 +89,13 @@ def main(size=SIZE, flow=FLOW, test=TEST):
     }
     held_out = np.arange(len(parameters))[-test:]
     comparison = jl.compare_summaries(
-        keys[4], parameters[:, :2], summaries, prior(), held_out=held_out, seeds=SEEDS, view=InS8
+        keys[4],
+        parameters[:, :2],
+        summaries,
+        uniform_prior(),
+        held_out=held_out,
+        seeds=SEEDS,
+        view=InS8,
     )
     print(comparison)
     for name, over in [*((name, "cl") for name in summaries), ("hybrid", "cl, VMIM")]:

@@ -17,9 +17,9 @@ import numpy as np
 import numpyro.distributions as dist
 
 import jaxlens as jl
-from jaxlens.analyses.csst.mocks import PRIOR as RANGES
+from jaxlens.analyses.csst import PRIOR as RANGES
 from jaxlens.analyses.csst.summaries import Summaries
-from jaxlens.analyses.runs import shell_edges, stack_batches
+from jaxlens.analyses.lightcone import shell_edges
 
 PATCH = jl.Patch((32, 32), 12.0)
 SURVEY = jl.csst_survey(bins=4, subsets=1)
@@ -33,25 +33,20 @@ TEST, FLOW, NETWORK = (1, 2500), (2, 24_000), (3, 20_000)
 NAMES = "spectra", "spectra + moments", "hybrid"
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def skies(kind, key, rows, theta):
-    def sky(row, theta):
-        sky_key, noise_key = jax.random.split(jax.random.fold_in(key, row))
-        cosmo = jl.Cosmology(*theta)
-        delta = SHELLS[kind](sky_key, cosmo, Z_EDGES, PATCH)
-        kappa = jl.born_convergence(cosmo, delta, Z_EDGES, SURVEY.nz)
-        gamma = jl.shear_from_convergence(kappa, PATCH)
-        return gamma, jl.add_shape_noise(noise_key, gamma, SURVEY, PATCH) * MASK[None]
-
-    return jax.vmap(sky)(rows, theta)
+def sky(shells, key, theta):
+    sky_key, noise_key = jax.random.split(key)
+    cosmo = jl.Cosmology(*theta)
+    kappa = jl.born_convergence(cosmo, shells(sky_key, cosmo, Z_EDGES, PATCH), Z_EDGES, SURVEY.nz)
+    gamma = jl.shear_from_convergence(kappa, PATCH)
+    return gamma, jl.add_shape_noise(noise_key, gamma, SURVEY, PATCH) * MASK[None]
 
 
 def mocks(kind, seed, count, then=lambda *shear: shear):
     """Parameters, and `then` of clean and observed shear. A longer set extends a shorter one."""
     design_key, key = jax.random.split(jax.random.key(seed))
     theta = jl.quasi_random_design(design_key, PRIOR, count).astype(np.float32)
-    made = stack_batches(lambda rows: then(*skies(kind, key, rows, theta[rows])), count, 20, None)
-    return theta, *made
+    simulate = functools.partial(sky, SHELLS[kind])
+    return theta, *jl.draw_mocks(key, simulate, theta, then=[lambda shear: then(*shear)])
 
 
 @functools.cache
@@ -92,15 +87,13 @@ def observe(plans, key, signal):
     return observed(plans[1], plans[0].add_noise(key, signal, PATCH))
 
 
-@jax.jit
 def seen(plans, gamma):
-    return jax.vmap(lambda one: observed(plans[1], plans[0].project(one, PATCH)))(gamma)
+    return observed(plans[1], plans[0].project(gamma, PATCH))
 
 
-@jax.jit
 def measure(plans, _, gamma):
     maps, cl = seen(plans, gamma)
-    return cl, jax.vmap(lambda one: plans[1].moments(one, MASK[None]))(maps)
+    return cl, plans[1].moments(maps, MASK[None])
 
 
 def joined(kind, sets, then):

@@ -1,7 +1,6 @@
 """What peaks, moments and a CNN add to the spectra of DES-like mocks, for three training seeds.
 
-The mocks' summaries are cached in the system's temporary folder. Delete them after any change
-to the forward model.
+The mocks' summaries are kept in the system's temporary folder, and a second run reuses them.
 """
 
 import argparse
@@ -14,44 +13,42 @@ import numpy as np
 
 import jaxlens as jl
 from jaxlens.analyses import des
-from jaxlens.analyses.des.analysis import COMBINATIONS
-from jaxlens.analyses.des.sets import Design, fit_compressors, on_disk, simulate
+from jaxlens.analyses.des.design import Design
+from jaxlens.analyses.des.posteriors import COMBINATIONS
+from jaxlens.analyses.des.sets import PARTS, Skies, fit_compressor, measure
 
 SEEDS = 3
 PLANE = ("Omega_m", "S8")
 
 
-def measure(key, size, design, cache):
+def simulate(key, skies, design, folder):
     """The summaries of every mock, and the weight of each face."""
-    if not cache.exists():
-        keys, mocks = jax.random.split(key, 3), des.Mocks(size)
-        typical = simulate(keys[0], mocks, Design.fiducial(3), lambda maps: maps)
-        summaries = des.Summaries(keys[1], mocks, size, typical)
-        options = {"threads": size.threads, "allocate": on_disk(cache.parent)}
-        x = simulate(keys[2], mocks, design, summaries, "simulating", **options)
-        unfinished = Path(tempfile.mkdtemp(dir=cache.parent))
-        for name, values in (x | {"sky_fraction": summaries.faces.sky_fraction}).items():
-            np.save(unfinished / name, values)
-        unfinished.rename(cache)
-    x = {path.stem: np.load(path, mmap_mode="r") for path in sorted(cache.iterdir())}
-    return x, jax.device_put(np.array(x.pop("sky_fraction")))
+    keys = jax.random.split(key, 3)
+    typical = skies.draw(keys[0], skies.fiducial(3))
+    summaries = des.Summaries.fit(keys[1], skies.mocks, skies.size, typical)
+    then = [jax.tree_util.Partial(measure, summaries)]
+    made = jl.produce_mocks(keys[2], folder, then=then, progress=True, **skies.simulation(design))
+    return {name: made[name].merged() for name in PARTS}, summaries.faces.sky_fraction
 
 
 def main(nside, skies):
     radii = jl.DES_RADII_ARCMIN[3:6:2]
     size = dataclasses.replace(des.SIZES["quick"], nside=nside, radii_arcmin=radii)
     keys = jax.random.split(jax.random.key(0), 4)
-    design = Design.draw(keys[0], skies)
-    cache = Path(tempfile.gettempdir()) / f"jaxlens_des_power_{nside}_{skies}"
-    x, sky_fraction = measure(keys[1], size, design, cache)
+    source, design = Skies(des.Mocks(size), size, jl.des_y3_priors()), Design.draw(keys[0], skies)
+    folder = Path(tempfile.gettempdir()) / f"jaxlens_des_power_{nside}_{skies}"
+    x, sky_fraction = simulate(keys[1], source, design, folder)
 
     # Three eighths of the skies train the compressors, as many the likelihoods, and the rest test.
-    first = Design(*jax.tree.map(lambda a: a[: skies * 3 // 8], tuple(design)))
-    rows, estimates = len(first.groups), []
-    for key in jax.random.split(keys[2], SEEDS):
-        seen = {name: values[:rows] for name, values in x.items()}
-        compressors = fit_compressors(key, first, seen, sky_fraction, size, progress=True)
-        estimates.append({n: c.summarise(x[n][rows:])[:, :2] for n, c in compressors.items()})
+    rows = int(np.sum(design.groups < skies * 3 // 8))
+    first = design.table(source.targets)[:rows], design.groups[:rows]
+
+    def estimate(key, name):
+        seen, unseen = (jl.RowSubset(x[name], part) for part in (slice(rows), slice(rows, None)))
+        compressor = fit_compressor(key, name, *first, seen, sky_fraction, size, progress=True)
+        return compressor.summarise(unseen)[:, :2]
+
+    estimates = [{n: estimate(key, n) for n in PARTS} for key in jax.random.split(keys[2], SEEDS)]
     summaries = {
         name: jl.LearntSummary(
             [np.hstack([seed[part] for part in parts]) for seed in estimates], np.arange(rows)

@@ -15,8 +15,8 @@ import numpyro.distributions as dist
 
 import jaxlens as jl
 from benchmarks.reference import particle_mesh
-from jaxlens.analyses.csst.mocks import PRIOR
-from jaxlens.analyses.runs import shell_edges, stack_batches
+from jaxlens.analyses.csst import PRIOR
+from jaxlens.analyses.lightcone import shell_edges
 from jaxlens.analyses.s8 import InS8, to_s8
 
 LOW, HIGH = np.transpose([PRIOR["Omega_m"], PRIOR["sigma8"]])
@@ -37,23 +37,20 @@ def summarise(key, kappa, plans):
     return jnp.hstack([spectra, jl.map_moments(maps, plans[1]).vector])
 
 
-@jax.jit
-def lognormal_batch(keys, theta, plans):
-    def one(key, parameters):
-        cosmo, z_edges = jl.Cosmology(*parameters), shell_edges(8, DEPTH)
-        sky_key, noise_key = jax.random.split(key)
-        delta = jl.lognormal_shells(sky_key, cosmo, z_edges, FIELD)
-        kappa = jl.born_convergence(cosmo, delta, z_edges, SURVEY.nz)
-        crops = kappa.reshape(2, 3, 32, 3, 32).swapaxes(2, 3).reshape(2, 9, 32, 32)
-        return summarise(noise_key, crops, plans)
-
-    return jax.vmap(one)(keys, theta)
+def lognormal_field(keys, _, row):
+    cosmo, z_edges = jl.Cosmology(*row["theta"]), shell_edges(8, DEPTH)
+    sky_key, noise_key = jax.random.split(keys[row["index"]])
+    delta = jl.lognormal_shells(sky_key, cosmo, z_edges, FIELD)
+    kappa = jl.born_convergence(cosmo, delta, z_edges, SURVEY.nz)
+    crops = kappa.reshape(2, 3, 32, 3, 32).swapaxes(2, 3).reshape(2, 9, 32, 32)
+    return summarise(noise_key, crops, PLANS)
 
 
 def lognormal(seed, theta):
     """`(cosmology, 9, feature)`: the nine patches of a field."""
-    keys = jax.random.split(jax.random.key(seed), len(theta))
-    return stack_batches(lambda i: lognormal_batch(keys[i], theta[i], PLANS), len(theta), 10, None)
+    key, rows = jax.random.key(seed), {"theta": theta, "index": np.arange(len(theta))}
+    field = jax.tree_util.Partial(lognormal_field, jax.random.split(key, len(theta)))
+    return jl.draw_mocks(key, field, rows)
 
 
 def n_body(seed, parameters):
@@ -96,7 +93,9 @@ def compare(mocks, skies, runs):
         fits = {"pre-trained only": pretrained}
         for count in (8, 32):
             theta, x, groups = rows_of(*(values[order[:count]] for values in runs))
-            fits[f"from scratch, {count} runs"] = jl.fit_npe(key, theta, x, prior, groups)
+            fits[f"from scratch, {count} runs"] = jl.fit_npe(
+                key, theta, x, prior, groups, move_mocks=False
+            )
             fits[f"fine-tuned, {count} runs"] = jl.fine_tune_npe(
                 key, pretrained, theta, x, groups, *mock_rows[:2], mock_groups=mock_rows[2]
             )

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlens as jl
-from jaxlens.analyses.csst.mocks import FIDUCIAL
-from jaxlens.analyses.runs import shell_edges
+from jaxlens.analyses.csst import FIDUCIAL
+from jaxlens.analyses.lightcone import shell_edges
 
 PATCH = jl.Patch((32, 32), 12.0)
 SURVEY = jl.csst_survey(bins=4, subsets=1)

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 import jaxlens as jl
-from jaxlens.analyses.csst import SIZES, Mocks
-from jaxlens.analyses.csst.sets import simulate
+from jaxlens.analyses.csst import SIZES, Mocks, Observation
+from jaxlens.analyses.csst.observer import FIXED, LEARNT
 from jaxlens.analyses.s8 import InS8, to_s8
 
 CROPS, DRAWS = 4, 5
@@ -26,10 +27,7 @@ def main(run, folder):
     transformer = jl.ShearTransformer.load(folder / "transformer.npz")
     hybrid = jl.HybridCompressor.load(folder / "hybrid.npz")
 
-    def summarise(made):
-        learnt = hybrid(made.modes, made.fixed["cl"])
-        return made.fixed | {"transformer": transformer(made.maps).features, "hybrid": learnt}
-
+    summarise = Partial(Observation.summarise, transformer=transformer, hybrid=hybrid)
     observe, parts = jax.jit(jax.vmap(Mocks.observe, (None, 0, 0))), []
     for crop_key, noise_key in jax.random.split(key, (CROPS, 2)):
         gamma = mocks.shear_of_shells(crop_key, shells)
@@ -38,9 +36,11 @@ def main(run, folder):
     sets = {"N-body": jax.tree.map(lambda *x: np.concatenate(x), *parts)}
     truth = np.float32([cosmo.Omega_m, cosmo.sigma8, cosmo.w0, cosmo.h, cosmo.Omega_b, cosmo.n_s])
     theta = np.tile(truth, (len(sets["N-body"]["xi"]), 1))
-    sets["lognormal"] = simulate(jax.random.key(2), mocks, theta, summarise)
+    sets["lognormal"] = jl.draw_mocks(
+        jax.random.key(2), Partial(Mocks.draw, mocks), theta, then=[summarise]
+    )
 
-    for name in sets["N-body"]:
+    for name in FIXED + LEARNT:
         posterior = InS8(jl.NeuralPosterior.load(folder / f"posterior_{name}.npz"))
         for label, x in sets.items():
             found = jl.calibrate(key, posterior, to_s8(theta[:, :2]), x[name])

@@ -12,13 +12,8 @@ import numpy as np
 
 import jaxlens as jl
 from jaxlens.analyses.csst import FIDUCIAL, SIZES, Mocks
-from jaxlens.analyses.csst.sets import (
-    draw_parameters,
-    prior,
-    simulate,
-    train_hybrid,
-    train_transformer,
-)
+from jaxlens.analyses.csst.networks import train_hybrid, train_transformer
+from jaxlens.analyses.csst.skies import draw_parameters, uniform_prior
 
 #: The paper's input but for its pixels, which are twice as wide: (2, 16, 4, 32, 32).
 SIZE = dataclasses.replace(
@@ -44,24 +39,25 @@ def measure(mocks, key, parameters):
         sky_key, survey_key = jax.random.split(key)
         gamma = mocks.shear(sky_key, parameters)
         noisy, mask = mocks.noisy(survey_key, gamma)
-        modes = mocks.masked_modes(noisy, mask)
-        maps, xi = {}, {"xi unsmoothed": mocks.summaries.xi(noisy, mask)}
+        modes = mocks.observer.masked_modes(noisy, mask)
+        maps, xi = {}, {"xi unsmoothed": mocks.observer.summaries.xi(noisy, mask)}
         for name, components in {"Avg": None, "PCA": 2}.items():
             shear = jl.denoise_shear(noisy, mocks.crop, mask, n_components=components)
             kappa = jl.convergence_from_shear(shear, mocks.crop).real
             kappa = jnp.where(mask[:, None], kappa, 0)
-            xi[f"xi {name}"] = mocks.summaries.xi(shear, mask)
+            xi[f"xi {name}"] = mocks.observer.summaries.xi(shear, mask)
             maps[f"shear {name}"] = jl.shear_to_channels(shear)
             maps[f"kappa {name}"] = jl.shear_to_channels(jax.lax.complex(kappa, kappa))
-        return maps, xi, mocks.signal(gamma), modes, mask, mocks.summaries.cl(modes, mask)
+        return maps, xi, mocks.signal(gamma), modes, mask, mocks.observer.summaries.cl(modes, mask)
 
     maps, xi, signal, modes, mask, cl = jax.lax.map(one_group, jax.random.split(key, GROUPS))
     fixed = {name: x.mean(0) for name, x in xi.items()}
-    fixed["cl"] = mocks.summaries.cl(jax.lax.collapse(modes, 0, 2), jax.lax.collapse(mask, 0, 2))
+    fixed["cl"] = mocks.observer.summaries.cl(
+        jax.lax.collapse(modes, 0, 2), jax.lax.collapse(mask, 0, 2)
+    )
     return {"maps": maps, "fixed": fixed, "signal": signal, "hybrid": (modes, cl)}
 
 
-@jax.jit
 def _for_training(made):
     maps = {name: x.astype(jnp.float16) for name, x in made["maps"].items()}
     return maps | {"hybrid": made["signal"]}, made["fixed"]
@@ -98,25 +94,32 @@ def main(size=SIZE, flow=FLOW, test=TEST):
     skies = (size.training + size.validation) // GROUPS
     parameters = draw_parameters(keys[0], skies + flow + test)
     early, late = np.split(parameters, [skies])
-    inputs, first = simulate(keys[1], mocks, early, _for_training, draw=measure, batch=4)
+    simulate = jax.tree_util.Partial(measure, mocks)
+    inputs, first = jl.draw_mocks(keys[1], simulate, early, then=[_for_training])
     networks = train_networks(keys[2], mocks, size, early, inputs)
     del inputs
 
     def summarise(made):
         """The features of the four groups are averaged."""
         learnt = {
-            name: [network(maps).features.mean(1) for network in networks[name]]
+            name: [network(maps).features.mean(0) for network in networks[name]]
             for name, maps in made["maps"].items()
         }
-        learnt["hybrid"] = [network(*made["hybrid"]).mean(1) for network in networks["hybrid"]]
+        learnt["hybrid"] = [network(*made["hybrid"]).mean(0) for network in networks["hybrid"]]
         return made["fixed"], learnt
 
-    second, learnt = simulate(keys[3], mocks, late, summarise, draw=measure, batch=4)
+    second, learnt = jl.draw_mocks(keys[3], simulate, late, then=[summarise])
     summaries = {name: np.concatenate([first[name], second[name]]) for name in first}
     summaries |= {name: jl.LearntSummary(x, np.arange(skies)) for name, x in learnt.items()}
     held_out, theta = np.arange(len(parameters))[-test:], parameters[:, :2]
     comparison = jl.compare_summaries(
-        keys[4], theta, summaries, prior(), held_out=held_out, seeds=SEEDS, baseline="xi Avg"
+        keys[4],
+        theta,
+        summaries,
+        uniform_prior(),
+        held_out=held_out,
+        seeds=SEEDS,
+        baseline="xi Avg",
     )
     print(comparison)
     pairs = [(f"{x} PCA", f"{x} Avg") for x in ("xi", "shear", "kappa")]
@@ -125,7 +128,7 @@ def main(size=SIZE, flow=FLOW, test=TEST):
         print(f"{name} over {over}: {comparison.gain(name, over):.3f}")
 
     fiducial = np.tile(np.float32(FIDUCIAL), (OBSERVATIONS, 1))
-    fixed, learnt = simulate(keys[5], mocks, fiducial, summarise, draw=measure, batch=4)
+    fixed, learnt = jl.draw_mocks(keys[5], simulate, fiducial, then=[summarise])
     print(f"\nAt the paper's test cosmology: medians of {OBSERVATIONS} skies, then of the seeds")
     for name, x in ({name: [x] * SEEDS for name, x in fixed.items()} | learnt).items():
         runs = zip(comparison.posteriors[name], x, strict=True)

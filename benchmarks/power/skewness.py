@@ -27,7 +27,7 @@ from benchmarks.reference.skewness import (
 )
 from jaxlens.analyses.csst.mocks import Mocks
 from jaxlens.analyses.csst.sizes import SIZES
-from jaxlens.analyses.runs import shell_edges
+from jaxlens.analyses.lightcone import shell_edges
 
 KEY = jax.random.key(0)
 DEPTH = 3.6

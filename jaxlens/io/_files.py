@@ -75,8 +75,7 @@ def open_hdf5(file: Path) -> Iterator[Any]:
     import h5py
 
     require(file.is_file(), f"{file} is missing")
-    # Many cluster file systems have no locks, and readers need none.
-    with intact(file), h5py.File(file, "r", locking=False) as opened:
+    with intact(file), h5py.File(file, "r") as opened:
         yield opened
 
 

@@ -103,7 +103,7 @@ class Pipeline:
         # its rounding, the same for every size of batch.
         step = 1 if self.mesh.devices[0].platform == "cpu" else self.batch_size
         # Spare places repeat a row, so that there is one shape to compile for.
-        filled = [*batches, *batches[-1:] * (self.mesh.size - len(batches))]
+        filled = [*batches, *[batches[-1]] * (self.mesh.size - len(batches))]
         places = np.arange(max(step, *map(len, batches)))
         table = np.array([np.minimum(rows.start + places, rows[-1]) for rows in filled])
         calls = []
@@ -129,13 +129,19 @@ class Pipeline:
             loaded = list(pool.map(self.load, distinct.tolist()))
         return *inputs, jax.tree.map(lambda *x: _stack([x[place] for place in places]), *loaded)
 
-    def _default_batch(self, devices: int) -> int:
+    @functools.cached_property
+    def row_bytes(self) -> list[int]:
+        """The size of a row's inputs, and of its result after each stage."""
         shapes = [self._inputs(np.zeros(self.mesh.size, int))]
         for stage in self.stages:
             shapes.append(
                 jax.eval_shape(functools.partial(_over_rows, self.mesh), stage, shapes[-1])
             )
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)) // self.mesh.size
+        sizes = (sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(s)) for s in shapes)
+        return [size // self.mesh.size for size in sizes]
+
+    def _default_batch(self, devices: int) -> int:
+        size = sum(self.row_bytes)
         # With eight batches or more for each device, a kill loses little and none waits long.
         return max(1, min(_BATCH_BYTES // size, _BATCH_ROWS, math.ceil(self.count / devices / 8)))
 

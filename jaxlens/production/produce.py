@@ -1,6 +1,7 @@
 """Make a set of mocks, in memory or in a folder that a killed job resumes."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -69,6 +70,7 @@ def produce_mocks(
 
     Raises:
         FileExistsError: The folder holds other files, or another set. Nothing in it is changed.
+        OSError: The disk has no room for the missing mocks. None is made.
 
     Example:
         >>> import tempfile
@@ -93,6 +95,8 @@ def produce_mocks(
         sets.write_part(folder, rows.start, rows.stop, arrays)
 
     done = sets.covered(parts, pipeline.count)
+    if not done.all():
+        _require_room(folder, int(np.sum(~done)) * pipeline.row_bytes[-1])
     share = pipeline.batches()[jax.process_index() :: jax.process_count()]
     missing = [rows for rows in share if not done[rows.start : rows.stop].all()]
     pipeline.run(missing, store, threads, progress)
@@ -141,6 +145,14 @@ def _named(made: Any) -> dict[str, np.ndarray]:
         f"a mock must be a dict of arrays, not {jax.tree.structure(made)}",
     )
     return made
+
+
+def _require_room(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            f"the mocks that {folder} lacks need {needed / 1e9:.3g} GB, "
+            f"but its disk has {free / 1e9:.3g} GB free"
+        )
 
 
 def _require_finite(rows: range, arrays: dict[str, np.ndarray]) -> None:

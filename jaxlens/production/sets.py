@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -38,7 +39,7 @@ class MockSet(Mapping[str, Column]):
     def __init__(self, folder: str | os.PathLike) -> None:
         self.folder = Path(folder)
         stored = storage.load(self.folder / _DESCRIPTION, "mock_set")
-        words = np.array(stored.metadata["key"], np.uint32)
+        words = jnp.array(stored.metadata["key"], np.uint32)
         self.key = jax.random.wrap_key_data(words, impl=stored.metadata["generator"])
         self.parameters, self.metadata = _parameters(stored), stored.metadata["user"]
         self.rows = len(jax.tree.leaves(self.parameters)[0])

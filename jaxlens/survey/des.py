@@ -88,10 +88,8 @@ def des_y3_survey(nz: RedshiftDistribution | None = None, z_max: Values | None =
     nz = _smooth_redshifts() if nz is None else nz
     if np.shape(nz.weights)[:-1] != (len(_SIGMA_E),):
         raise ValueError(f"nz must have 4 bins, but its weights have shape {nz.weights.shape}")
-    if z_max is None:
-        return Survey(nz, _DENSITY_ARCMIN2, _SIGMA_E)
-    kept = (nz.weights * (nz.z <= z_max)[None]).sum(-1)
-    return Survey(nz.truncate(z_max), kept * np.array(_DENSITY_ARCMIN2), _SIGMA_E)
+    survey = Survey(nz, _DENSITY_ARCMIN2, _SIGMA_E)
+    return survey if z_max is None else survey.truncate(z_max)
 
 
 def des_like_mask(nside: Any) -> np.ndarray:

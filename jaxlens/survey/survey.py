@@ -61,6 +61,11 @@ class Survey(eqx.Module):
         """The number of slices in each bin."""
         return self.slices // self.bins
 
+    def truncate(self, z_max: Values) -> "Survey":
+        """Drop the galaxies whose redshift is higher. The densities fall with them."""
+        kept = (self.nz.weights * (self.nz.z <= z_max)[None]).sum(-1)
+        return Survey(self.nz.truncate(z_max), kept * self.density_arcmin2, self.sigma_e, self.bins)
+
     def galaxies_per_pixel(self, geometry: Geometry) -> Float[Array, "*batch slices"]:
         """The mean number of each slice's galaxies in a pixel."""
         return self.density_arcmin2 * (geometry.pixel_area_sr / ARCMIN**2)

@@ -11,7 +11,7 @@ import pytest
 import jaxlens as jl
 from jaxlens.analyses import cli, report
 from jaxlens.analyses.csst import FIDUCIAL, PRIOR, SIZES, Mocks
-from jaxlens.analyses.csst.sets import draw_parameters, simulate
+from jaxlens.analyses.csst.skies import draw_parameters
 from jaxlens.analyses.s8 import InS8
 
 TINY = dataclasses.replace(
@@ -24,7 +24,14 @@ TINY = dataclasses.replace(
     flow=384,
     test=128,
 )
-FIGURES = ["corner.png", "loss.png", "maps.png", "pit.png", "predictions.png"]
+FIGURES = [
+    "corner.png",
+    "loss_hybrid.png",
+    "loss_transformer.png",
+    "maps.png",
+    "pit.png",
+    "predictions.png",
+]
 SUMMARIES = ["cl", "cl_moments", "hybrid", "transformer", "xi"]
 MODELS = ["hybrid.npz", "transformer.npz", *(f"posterior_{name}.npz" for name in SUMMARIES)]
 
@@ -61,7 +68,9 @@ def test_the_density_in_s8_is_normalised():
 def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(SIZES, "quick", TINY)
     results = run(tmp_path)
-    assert sorted(p.name for p in tmp_path.iterdir()) == sorted([*FIGURES, *MODELS, "results.json"])
+    assert sorted(p.name for p in tmp_path.iterdir()) == sorted(
+        [*FIGURES, *MODELS, "job.npz", "results.json"]
+    )
     assert results["parameters"] == ["Omega_m", "S8"]
     np.testing.assert_allclose(results["truth"], [0.3062, 0.7615 * (0.3062 / 0.3) ** 0.5], 1e-6)
     assert report.table(results) in capsys.readouterr().out
@@ -80,7 +89,7 @@ def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     posterior = jl.NeuralPosterior.load(tmp_path / "posterior_transformer.npz")
     parameters, mocks = draw_parameters(jax.random.key(1), 40), Mocks(TINY)
     maps, fewer = (
-        simulate(jax.random.key(2), mocks, rows, lambda sample: sample.maps)
+        jl.draw_mocks(jax.random.key(2), jax.tree_util.Partial(Mocks.draw, mocks), rows).maps
         for rows in (parameters, parameters[:19])
     )
     np.testing.assert_array_equal(maps[:19], fewer)
@@ -95,7 +104,7 @@ def test_the_cheap_observation_is_distributed_as_the_full_one():
 
     def both(key):
         noisy, mask = mocks.noisy(key, gamma)
-        full = mocks.summaries.cl(mocks.masked_modes(noisy, mask), mask)
+        full = mocks.observer.summaries.cl(mocks.observer.masked_modes(noisy, mask), mask)
         return full, mocks.observe_signal(key, mocks.signal(gamma))[1]
 
     full, cheap = map(np.asarray, jax.lax.map(both, keys))
@@ -118,7 +127,7 @@ def test_mocks_have_the_correlations_of_the_nbody_sky(data_dir):
 
     def correlate(gamma):
         return jl.shear_correlation(
-            gamma.mean(-3, keepdims=True), mocks.summaries.correlations
+            gamma.mean(-3, keepdims=True), mocks.observer.summaries.correlations
         ).pool()
 
     truth = np.array([0.3, 0.8, -1, 0.7, 0.047, 0.965])
@@ -145,7 +154,7 @@ def test_a_missing_run_is_named_without_a_traceback(tmp_path):
     command = [sys.executable, "-m", "jaxlens", "run", "csst", "--observe", "nowhere"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.returncode == 1
-    assert result.stderr.endswith("jaxlens: path nowhere does not exist\n")
+    assert result.stderr.endswith(f"jaxlens: path {tmp_path / 'nowhere'} does not exist\n")
     assert not list(tmp_path.iterdir())
 
 

@@ -8,8 +8,8 @@ from scipy import stats
 
 import jaxlens as jl
 from jaxlens.analyses import cli, des
-from jaxlens.analyses.des.sets import Design, simulate
-from jaxlens.analyses.runs import stack_batches
+from jaxlens.analyses.des.design import Design
+from jaxlens.analyses.des.sets import Skies
 
 TINY = dataclasses.replace(
     des.SIZES["quick"],
@@ -51,17 +51,10 @@ def test_the_design_follows_table_1_with_independent_parameters():
     assert design.row(5, 1)["A_IA"][2] == table[5 * 8 + 6, 7]
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_batches_keep_the_callers_precision(threads):
-    with jax.enable_x64(True):
-        thirds = stack_batches(lambda rows: jax.device_put(rows / 3), 7, 2, None, threads=threads)
-    np.testing.assert_array_equal(thirds, np.arange(7) / 3)
-
-
 def test_options_of_the_survey_are_checked(tmp_path, capsys):
     for arguments, message in (
-        (["csst", "--mask", "mask.fits"], "only to des"),
-        (["des", "--z-column", "centre"], "files of --nz"),
+        (["csst", "--mask", "mask.fits"], "unknown key 'mask'"),
+        (["des", "--z-column", "centre"], "files of nz"),
         (["des", "--mask", str(tmp_path / "absent.fits")], "absent.fits"),
     ):
         with pytest.raises(SystemExit):
@@ -97,6 +90,7 @@ def test_the_command_runs_every_stage_on_real_files(tmp_path, monkeypatch, capsy
     ]
     models += [f"compressor_{name}.npz" for name in ("cl", "peaks", "moments", "cnn")]
     others = ["alignments.png", "corner.png", "tarp.png", "results.json", "validation.txt"]
+    others.append("job.npz")
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(models + others)
 
 
@@ -123,10 +117,8 @@ def test_mocks_have_the_spectra_of_the_nbody_sky(data_dir):
 @pytest.mark.recipe
 def test_a_sky_depends_on_its_row_alone():
     mocks, key = des.Mocks(TINY), jax.random.key(1)
-    many, few = (
-        simulate(key, mocks, Design.fiducial(skies), lambda maps: maps, threads=threads)
-        for skies, threads in ((5, 2), (3, 1))
-    )
+    skies = Skies(mocks, TINY, jl.des_y3_priors())
+    many, few = (skies.draw(key, Design.fiducial(count)) for count in (5, 3))
     np.testing.assert_array_equal(many[:12], few)
     assert len(np.unique(many[..., np.argmax(mocks.share)])) == 5 * 4 * 4
 

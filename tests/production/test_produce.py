@@ -184,3 +184,19 @@ def test_a_set_of_version_1_opens():
     assert stored.metadata == {"survey": "squares"}
     np.testing.assert_array_equal(stored.parameters["n"], [1, 2, 3])
     np.testing.assert_array_equal(stored["powers"], [[1, 1], [4, 8], [9, 27]])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_rows_keep_the_callers_precision(threads):
+    with jax.enable_x64(True):
+        rows, options = np.arange(7.0), {"batch_size": 2, "threads": threads}
+        thirds = jl.draw_mocks(jax.random.key(0), lambda _, x: x + 1 / 3, rows, **options)
+    np.testing.assert_array_equal(thirds, rows + 1 / 3)
+
+
+def test_a_set_too_large_for_its_disk_is_refused_before_any_mock_is_made(tmp_path):
+    def huge(key, x):
+        return {"x": jax.numpy.full((2**20, 2**20), x)}
+
+    with pytest.raises(OSError, match=r"need 4.4e\+06 GB"):
+        jl.produce_mocks(jax.random.key(0), tmp_path, huge, np.ones(1000, np.float32))

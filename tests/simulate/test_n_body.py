@@ -14,7 +14,7 @@ from benchmarks.reference.skewness import (
     moments,
     sphere_moments,
 )
-from jaxlens.analyses.runs import shell_edges
+from jaxlens.analyses.lightcone import shell_edges
 
 
 def test_mocks_are_no_more_skewed_than_the_n_body_run(data_dir):

@@ -1,41 +1,38 @@
 """From mocks to calibrated posteriors, for two-point statistics, moments and two networks."""
 
-from collections.abc import Callable
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxlens import plot
 from jaxlens.analyses import report
 from jaxlens.analyses.csst import figures
-from jaxlens.analyses.csst.mocks import FIDUCIAL, Mocks, Observation
-from jaxlens.analyses.csst.sets import (
-    draw_parameters,
-    halved,
-    prior,
-    simulate,
-    train_hybrid,
-    train_transformer,
-)
+from jaxlens.analyses.csst.config import Config
+from jaxlens.analyses.csst.mocks import Mocks
+from jaxlens.analyses.csst.networks import train_hybrid, train_transformer
+from jaxlens.analyses.csst.observer import FIXED, LEARNT, Observation
 from jaxlens.analyses.csst.sizes import SIZES, Size
-from jaxlens.analyses.runs import empty_folder, save_results
+from jaxlens.analyses.csst.skies import OBSERVED_GROUP, LognormalSkies, RunSkies, Set
+from jaxlens.analyses.job import Job, read_inputs
 from jaxlens.analyses.s8 import InS8, to_s8
+from jaxlens.analyses.trained import save_trained
 from jaxlens.io import Shells
-from jaxlens.networks import HybridFit
-from jaxlens.validation import LearntSummary, assess_typicality, compare_summaries
+from jaxlens.networks import HybridCompressor, ShearTransformer
+from jaxlens.networks.data import number_simulations
+from jaxlens.validation import Comparison, LearntSummary, assess_typicality, compare_summaries
 
 NAMES = ["Omega_m", "S8"]
-#: The sky group of N-body shells that stands for the observation; it is on the equator.
-OBSERVED_GROUP = 13
+SAMPLES = 40_000
 
-_SAMPLES = 40_000
+#: The variables of the flows and of the hybrid compressor.
+_FITTED = ["Omega_m", "sigma8"]
 #: Mock skies, each of as many groups as an N-body one, among which that is ranked.
 _SKIES = 200
-#: An observation whose p-value is at most this is flagged as out of distribution.
-_ATYPICAL = 0.01
 
 
 def run_csst(
@@ -44,9 +41,13 @@ def run_csst(
     size: Size = SIZES["quick"],
     shells: Shells | None = None,
     *,
+    config: Any = None,
+    runs: str | Path | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Run the analysis of *The Shear-to-Cosmology Paradigm I* (arXiv:2511.22851).
+
+    If it is killed, the same call resumes it.
 
     Args:
         key: Decides every mock and every training.
@@ -55,124 +56,133 @@ def run_csst(
         shells: An N-body lightcone to observe, in place of a mock of the paper's
             test cosmology. Its cosmology sets its ray tracing and the truth, and
             never the training.
+        config: A TOML file that describes the survey, or its tables as a dict.
+        runs: A folder of N-body runs to train and test on, in place of lognormal skies.
         progress: Whether to show progress bars.
 
     Returns:
         The contents of `results.json`.
     """
-    out = empty_folder(out)
-    keys = jax.random.split(key, 10)
-    mocks = Mocks(size, shells)
-    gamma, truth = _sky(keys[0], mocks, shells)
-    group = 0 if shells is None else OBSERVED_GROUP
-    noise_keys = jax.random.split(keys[1], len(gamma))
-    figures.save_maps(out, noise_keys[group], mocks, gamma[group])
+    config, keys = Config.read(config), jax.random.split(key, 10)
+    size, suite = read_inputs(key, config, size, runs, shells, config.priors.given())
+    size = size if suite is None else dataclasses.replace(size, keep_maps=True)
+    mocks = Mocks(size, shells, config, suite)
+    skies = RunSkies(mocks, size, suite) if suite else LognormalSkies(mocks, size, config.limits())
+    survey: dict[str, Any] = {
+        "density": mocks.survey.density_arcmin2,
+        "sigma_e": mocks.survey.sigma_e,
+    }
+    survey |= {"bins": mocks.survey.bins, "seen": mocks.seen, "variance": mocks.variance}
+    arrays = survey | vars(mocks.survey.nz)
+    job = Job(out, "csst", key, size, config, arrays, suite or shells, progress)
+    if job.finished:
+        return job.finish()
 
-    def label(purpose: str) -> str | None:
-        return f"simulating for {purpose}" if progress else None
+    gamma, truth = _sky(keys[0], skies, shells)
+    summarise, reused = _train_networks(keys[2:4], skies, job)
+    made, count = skies.for_posteriors(job, keys[4:6], summarise)
+    test = alike = jax.tree.map(lambda values: values[-count:], made)
+    if shells is not None and isinstance(skies, LognormalSkies):
+        parameters = made.parameters[:_SKIES].repeat(len(gamma), axis=0)
+        alike = skies.summarised(job, "typicality", keys[7], parameters, summarise)
+    if not job.leads:
+        return job.finish()
 
-    transformer, history, reused, reused_x = _transformer(keys[2], mocks, size, label)
-    transformer.save(out / "transformer.npz")
-    hybrid, histories = _hybrid(keys[3], mocks, size, label)
-    hybrid.save(out / "hybrid.npz")
-
-    def summarise(observation: Observation) -> tuple[dict[str, Any], Any]:
-        head = transformer(observation.maps)
-        learnt = hybrid(observation.modes, observation.fixed["cl"])
-        return observation.fixed | {"transformer": head.features, "hybrid": learnt}, head
-
-    parameters = draw_parameters(keys[4], size.flow + size.test)
-    x, head = simulate(keys[5], mocks, parameters, summarise, label("the posteriors"))
-    # The fixed summaries may also learn from the mocks that trained the Transformer.
-    theta = np.concatenate([reused, parameters])[:, :2]
-    rows: dict[str, Any] = {name: np.concatenate([reused_x[name], x[name]]) for name in reused_x}
-    rows |= {n: LearntSummary(x[n], np.arange(len(reused))) for n in ("transformer", "hybrid")}
-    test = np.arange(len(theta))[-size.test :]
-    comparison = compare_summaries(
-        keys[6],
-        theta,
-        rows,
-        prior(),
-        held_out=test,
-        seeds=1,
-        baseline="xi",
-        view=InS8,
-        progress=progress,
-    )
-
-    observed = summarise(_observe(noise_keys, mocks, gamma))[0]
-    alike, skies = {name: values[-size.test :] for name, values in x.items()}, None
-    if shells is not None:
-        skies = np.repeat(np.arange(_SKIES), len(gamma))
-        alike = simulate(keys[7], mocks, parameters[skies], summarise, label("typicality"))[0]
-    histories = {"Transformer": history} | {f"hybrid, {n}": h for n, h in histories.items()}
-    samples, summaries = {}, {}
+    group, noise_keys = OBSERVED_GROUP * (shells is not None), jax.random.split(keys[1], len(gamma))
+    figures.save_maps(job, noise_keys[group], mocks, gamma[group])
+    noisy, observed = _observe(noise_keys, mocks, gamma, summarise)
+    comparison = _compare(keys[6], skies.prior, reused, made, count, job)
+    labels, samples, summaries = number_simulations(None, alike.parameters[:, :2]), {}, {}
     for name, (fitted,) in comparison.posteriors.items():
-        fitted.save(out / f"posterior_{name}.npz")
+        job.save(f"posterior_{name}", fitted, _FITTED)
         groups, drawn = _describe_groups(keys[8], InS8(fitted), observed[name], truth)
-        typical = assess_typicality(keys[9], observed[name], alike[name], groups=skies).p_value
-        summaries[name] = groups[group] | {"p_value": typical, "typical": typical > _ATYPICAL}
+        typical = assess_typicality(keys[9], observed[name], alike.x[name], groups=labels)
+        summaries[name] = groups[group] | report.describe_typicality(typical.p_value, labels)
         summaries[name] |= {} if shells is None else {"groups": groups}
         samples[name] = drawn[group]
+    job.figure("corner", plot.corner(samples, NAMES, truth))
+    held_out = {name: runs[0] for name, runs in comparison.calibrations.items()}
+    figures.save_validation(job, NAMES, to_s8(test.parameters[:, :2]), test.x, held_out)
 
+    if config.catalogue is not None:
+        arrays = survey | {"modes": mocks.observer.modes.weights, "probe": noisy[0]}
+        probe, tests = ({n: x[n] for n in summaries} for x in (observed, test.x))
+        probe = {name: x[0] for name, x in probe.items()}
+        save_trained(job, config.catalogue.columns(), mocks.survey.nz, arrays, probe, tests, labels)
+    prior = report.describe_posterior(to_s8(made.parameters[:, :2]))
     results = {
         "parameters": NAMES,
         "truth": truth.tolist(),
         **report.describe_summaries(summaries, comparison),
-        "prior": report.describe_posterior(to_s8(parameters[:, :2]))
-        | {"log_prior": comparison["xi"].log_prior},
-        "held_out": size.test,
+        "prior": prior | {"log_prior": comparison["xi"].log_prior},
+        "held_out": count,
     }
     if shells is not None:
         depth = float(mocks.z_edges[-1])
         results |= {"observed_group": group, "band_limit": mocks.band_limit, "z_max": depth}
-    plot.losses(histories).savefig(out / "loss.png")
-    plot.corner(samples, NAMES, truth).savefig(out / "corner.png")
-    held_out = {name: runs[0] for name, runs in comparison.calibrations.items()}
-    head = jax.tree.map(lambda values: values[-size.test :], head)
-    figures.save_validation(out, NAMES, to_s8(theta[test]), head, held_out)
-    return save_results(out, results, key, size)
+    if suite is not None:
+        results["runs"] = suite.describe(float(mocks.z_edges[mocks.near]), mocks.band_limit)
+    return job.finish(results)
 
 
-def _transformer(key: Array, mocks: Mocks, size: Size, label: Callable) -> tuple[Any, ...]:
-    """The network and its history, and the parameters and fixed summaries of its kept mocks."""
-    keys, name = jax.random.split(key, 3), label("the Transformer")
-    parameters = draw_parameters(keys[0], size.training + size.validation)
-    kept = parameters if size.keep_maps else parameters[:256]
-    maps, fixed = simulate(keys[1], mocks, kept, halved, name)
-    # On the device, a whole epoch is one program, which reuses its memory.
-    maps = jax.device_put(maps)
-    progress = bool(name) and "training the Transformer"
-    return (
-        *train_transformer(keys[2], mocks, size, parameters, maps, progress=progress),
-        kept,
-        fixed,
+def _train_networks(keys: Array, skies: LognormalSkies | RunSkies, job: Job) -> tuple[Any, Set]:
+    """The function that gives an observation's summaries, and the Transformer's kept mocks."""
+    mocks, (first, second) = skies.mocks, (jax.random.split(key, 3) for key in keys)
+    maps, training, signal = skies.for_networks(job, first, second)
+    size = dataclasses.replace(skies.size, training=training)
+
+    def transformer() -> ShearTransformer:
+        rows, options = (maps.parameters, maps.x["maps"]), job.training("Transformer", shared=True)
+        network, history = train_transformer(first[2], mocks, size, *rows, **options)
+        job.figure("loss_transformer", plot.losses({"Transformer": history}))
+        return network
+
+    def hybrid() -> HybridCompressor:
+        rows, options = (signal.parameters, signal.x["signal"]), job.training("hybrid", shared=True)
+        network, histories = train_hybrid(second[2], mocks, size, *rows, **options)
+        job.figure("loss_hybrid", plot.losses({f"hybrid, {n}": h for n, h in histories.items()}))
+        return network
+
+    networks = {
+        "transformer": job.compressor("transformer", ShearTransformer, transformer, NAMES),
+        "hybrid": job.compressor("hybrid", HybridCompressor, hybrid, _FITTED),
+    }
+    fixed = {name: maps.x[name][:] for name in FIXED}
+    kept = Set(maps.parameters[: len(fixed["xi"])], fixed)
+    return Partial(Observation.summarise, **networks), kept
+
+
+def _compare(key: Array, prior: Any, reused: Set, made: Set, test: int, job: Job) -> Comparison:
+    """Fit and score a posterior for each summary, holding out the last `test` mocks."""
+    # The fixed summaries may also learn from the mocks that trained the Transformer.
+    theta = np.concatenate([reused.parameters, made.parameters])[:, :2]
+    rows: dict[str, Any] = {name: np.concatenate([reused.x[name], made.x[name]]) for name in FIXED}
+    rows |= {n: LearntSummary(made.x[n], np.arange(len(reused.parameters))) for n in LEARNT}
+    options: Any = job.training("posteriors") | {"progress": job.progress}
+    held_out = np.arange(len(theta))[-test:]
+    return compare_summaries(
+        key, theta, rows, prior, held_out=held_out, seeds=1, baseline="xi", view=InS8, **options
     )
-
-
-def _hybrid(key: Array, mocks: Mocks, size: Size, label: Callable) -> HybridFit:
-    keys, name = jax.random.split(key, 3), label("the hybrid compressor")
-    parameters = draw_parameters(keys[0], size.hybrid)
-    signal = simulate(keys[1], mocks, parameters, label=name, draw=Mocks.draw_signal)
-    progress = bool(name) and "training the hybrid compressor"
-    return train_hybrid(keys[2], mocks, size, parameters, signal, progress=progress)
 
 
 def _describe_groups(key: Array, posterior: InS8, x: Array, truth: Array) -> tuple[list, Any]:
     """The posterior of each sky group, and its samples."""
-    drawn, density = map(np.asarray, posterior.sample_with_log_prob(key, x, _SAMPLES))
+    drawn, density = map(np.asarray, posterior.sample_with_log_prob(key, x, SAMPLES))
     credibility = np.mean(density > np.asarray(posterior.log_prob(truth, x))[:, None], axis=1)
     return list(map(report.describe_posterior, drawn, credibility)), drawn
 
 
-def _sky(key: Array, mocks: Mocks, shells: Shells | None) -> tuple[Array, Array]:
+def _sky(key: Array, skies: LognormalSkies | RunSkies, shells: Shells | None) -> tuple[Any, Array]:
     """The noise-free shear of each sky group to observe, and the true Omega_m and S8."""
     if shells is None:
-        return jax.jit(Mocks.shear)(mocks, key, np.array(FIDUCIAL))[None], to_s8(FIDUCIAL[:2])
+        gamma, parameters = skies.fiducial(key)
+        return gamma[None], to_s8(parameters[:2])
     truth = to_s8([shells.cosmology.Omega_m, shells.cosmology.sigma8])
-    return mocks.shear_of_shells(key, shells), truth
+    return skies.mocks.shear_of_shells(key, shells), truth
 
 
 @jax.jit
-def _observe(keys: Array, mocks: Mocks, gamma: Array) -> Observation:
-    return jax.vmap(mocks.observe)(keys, gamma)
+def _observe(keys: Array, mocks: Mocks, gamma: Array, summarise: Any) -> tuple[Array, dict]:
+    """The noisy shear of each group, and its summaries."""
+    noisy, mask = jax.vmap(mocks.noisy)(keys, gamma)
+    return noisy, summarise(jax.vmap(lambda *sample: mocks.observer(*sample))(noisy, mask))

@@ -2,10 +2,19 @@
 
 import dataclasses
 
+from jaxlens._arrays import require
+from jaxlens.analyses.checks import require_count
+
+#: The blocks of a sample, and the side of each.
+BLOCKS, CROP_ARCMIN = 4, 384.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Size:
     """The sizes of the mocks, of their sets and of the training.
+
+    Each N-body run gives 27 mocks for each of as many draws, from 1 to 8, as come nearest to a
+    set's size. Their maps are always kept.
 
     Attributes:
         crop_pixels: Pixels along the 6.4 degree side of an observed block.
@@ -37,6 +46,20 @@ class Size:
     hybrid_epochs: int
     batch: int
     keep_maps: bool
+
+    def __post_init__(self) -> None:
+        pixels = self.crop_pixels
+        require(
+            pixels in range(16, 257, 8),
+            f"size.crop_pixels must be a multiple of 8 from 16 to 256, not {pixels}",
+        )
+        require(
+            self.field_pixels % 2 == 0 and self.field_pixels >= 2 * pixels,
+            f"size.field_pixels must be even and at least {2 * pixels}, not {self.field_pixels}",
+        )
+        require(2 <= self.shells <= 256, f"size.shells must be from 2 to 256, not {self.shells}")
+        for name in ("training", "hybrid", "flow", "test"):
+            require_count(name, getattr(self, name))
 
 
 #: "quick" suits two CPU cores. "full" has the paper's shapes, and needs a GPU.

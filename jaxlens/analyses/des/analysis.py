@@ -1,52 +1,38 @@
 """From mocks to validated posteriors, for Cl alone and with peaks, moments or a CNN."""
 
-import dataclasses
+import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxlens import plot
-from jaxlens._arrays import Values
 from jaxlens.analyses import report
+from jaxlens.analyses.des.config import Config
+from jaxlens.analyses.des.design import Design
 from jaxlens.analyses.des.mocks import Mocks
-from jaxlens.analyses.des.sets import TARGETS, Design, simulate, train_compressors
+from jaxlens.analyses.des.posteriors import (
+    COMBINATIONS,
+    Fitted,
+    Set,
+    combine,
+    design_densities,
+    fit_combination,
+)
+from jaxlens.analyses.des.sets import PARTS, Skies, compress, fit_compressor, measure
 from jaxlens.analyses.des.sizes import SIZES, Size
 from jaxlens.analyses.des.summaries import Summaries
-from jaxlens.analyses.runs import empty_folder, save_results
-from jaxlens.cosmology import RedshiftDistribution
-from jaxlens.inference import Chains, calibrate, figure_of_merit, fit_nle
+from jaxlens.analyses.job import Job, read_inputs
+from jaxlens.analyses.trained import save_trained
 from jaxlens.io import Shells
-from jaxlens.survey import des_y3_priors
-from jaxlens.validation import ValidationReport, compare_calibrations, credible_intervals, validate
-
-#: Every other parameter varies over its prior in the mocks, and so is marginalised over.
-NAMES = ("Omega_m", "S8", "w0")
-#: Section 7.6 marginalises over w0 too, and infers the alignments in its place.
-ALIGNMENT_NAMES = ("Omega_m", "S8", "A_IA")
-#: The compressors whose summaries each analysis joins.
-COMBINATIONS = {
-    "cl": ("cl",),
-    "cl_peaks": ("cl", "peaks"),
-    "cl_moments": ("cl", "moments"),
-    "cl_cnn": ("cl", "cnn"),
-}
+from jaxlens.networks import Compressor
+from jaxlens.production import draw_mocks
+from jaxlens.validation import compare_calibrations
 
 _RANGE_SKIES = 3
-_DRAWS = 1000
-
-
-class _Set(NamedTuple):
-    """Mocks, and each compressor's estimates `(mock, target)` of them."""
-
-    design: Design
-    estimates: dict[str, np.ndarray]
-
-    def x(self, combination: str, names: tuple[str, ...]) -> np.ndarray:
-        columns = [TARGETS.index(name) for name in names]
-        return np.hstack([self.estimates[part][:, columns] for part in COMBINATIONS[combination]])
 
 
 def run_des(
@@ -55,11 +41,13 @@ def run_des(
     size: Size = SIZES["quick"],
     shells: Shells | None = None,
     *,
-    mask: Values | None = None,
-    nz: RedshiftDistribution | None = None,
+    config: Any = None,
+    runs: str | Path | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Run the DES Year 3 simulation-based analysis (arXiv:2403.02314) on a simulated sky.
+
+    If it is killed, the same call resumes it.
 
     Args:
         key: Decides every mock and every training.
@@ -67,143 +55,140 @@ def run_des(
         size: One of `SIZES`, or your own.
         shells: An N-body lightcone to observe, in place of a mock of `FIDUCIAL`. Its
             cosmology sets its ray tracing and the truth, and never the training.
-        mask: A footprint, as for `Mocks`.
-        nz: Four redshift distributions, likewise.
+        config: A TOML file that describes the survey, or its tables as a dict.
+        runs: A folder of N-body runs to train and test on, in place of lognormal skies.
         progress: Whether to show progress bars.
 
     Returns:
         The contents of `results.json`.
     """
-    mocks = Mocks(size, shells, mask, nz)
-    out, keys = empty_folder(out), jax.random.split(key, 8)
-    gamma, truth = _observation(keys[0], mocks, shells)
-    typical = simulate(keys[1], mocks, Design.fiducial(_RANGE_SKIES), lambda maps: maps)
-    summaries = Summaries(keys[2], mocks, size, typical)
-    compressors = train_compressors(keys[3], mocks, summaries, size, out, progress)
-    for name, compressor in compressors.items():
-        compressor.save(out / f"compressor_{name}.npz")
+    config, keys = Config.read(config), jax.random.split(key, 8)
+    size, suite = read_inputs(key, config, size, runs, shells)
+    mocks = Mocks(size, shells, config, suite)
+    skies = Skies(mocks, size, config.distributions(mocks.plan.bins, suite), suite)
+    densities, contaminations = design_densities(skies), _contaminations(skies, config)
+    survey = {"share": mocks.share, "noise": mocks.plan.variance, **vars(mocks.plan.nz)}
+    job = Job(out, "des", key, size, config, survey, suite or shells, progress)
+    if job.finished:
+        return job.finish()
 
-    def compress(maps: Array) -> dict[str, np.ndarray]:
-        return {name: compressors[name].summarise(x) for name, x in summaries(maps).items()}
+    truth, gamma = _observation(keys[0], skies, shells)
+    typical = skies.draw(keys[1], skies.fiducial(_RANGE_SKIES))
+    summaries = Summaries.fit(keys[2], mocks, size, typical, config.catalogue is not None)
+    compressors = _train_compressors(keys[3], skies, summaries, job)
+    then = Partial(measure, summaries), Partial(compress, compressors)
 
-    def make(key: Array, design: Design, purpose: str, **options: Any) -> _Set:
-        label = f"simulating for {purpose}" if progress else None
-        made = simulate(key, mocks, design, compress, label, threads=size.threads, **options)
-        return _Set(design, made)
+    def make(name: str, key: Array, design: Design, **options: Any) -> Set:
+        made = job.mocks(name, key, then=then, **skies.simulation(design, **options))
+        return Set(design, combine({part: made[part].merged()[:] for part in PARTS}))
 
-    def fresh(key: Array, purpose: str, *counts: int) -> _Set:
+    def fresh(part: str, key: Array, *counts: int) -> Set:
         design_key, mocks_key = jax.random.split(key)
-        return make(mocks_key, Design.draw(design_key, *counts), purpose)
+        return make(part, mocks_key, skies.design(design_key, part, *counts))
 
     # One key for all, so that only the contamination differs.
-    fiducial = Design.fiducial(size.fiducial_skies)
-    contaminations: dict[str, dict[str, Any]] = {
-        "baseline": {},
-        "source bias 0.5": {"source_bias": 0.5},
-        "source bias 1.5": {"source_bias": 1.5},
-        "baryons": {"power": mocks.baryonified_power(fiducial.row(0))},
+    sets = {name: make(name, keys[4], **options) for name, options in contaminations.items()}
+    sets["posteriors"] = fresh("posteriors", keys[5], size.likelihood_skies, size.likelihood_draws)
+    sets["tests"] = fresh("tests", keys[6], size.test_skies)
+    if not job.leads:
+        return job.finish()
+
+    observed = draw_mocks(key, _given, gamma[None, None], then=then, devices=jax.local_devices())
+    sets["observed"] = Set(truth, combine({part: x[0] for part, x in observed.items()}))
+    fits = {n: fit_combination(keys[7], n, sets, skies, densities, job) for n in COMBINATIONS}
+    if config.catalogue is not None:
+        arrays = summaries.describe() | {"seen": mocks.share > 0, "probe": gamma[0]}
+        arrays["band_limit"] = summaries.band_limit
+        probe = {name: x[0] for name, x in sets["observed"].x.items()}
+        tests, nz = sets["tests"], config.survey.read_nz()
+        save_trained(
+            job, config.catalogue.columns(), nz, arrays, probe, tests.x, tests.design.groups
+        )
+    return job.finish(_report(job, skies, summaries, sets, fits))
+
+
+def _given(key: Array, gamma: Array) -> Array:
+    return gamma
+
+
+def _contaminations(skies: Skies, config: Config) -> dict[str, dict[str, Any]]:
+    """The options of the sets that test for systematic errors."""
+    design, variant = skies.fiducial(skies.size.fiducial_skies), config.runs.test_variant
+    sets: dict[str, dict[str, Any]] = {"baseline": {"design": design}}
+    for bias in (0.5, 1.5):
+        sets[f"source bias {bias}"] = {"design": design.replace(source_bias=bias)}
+    if skies.suite is None or design.runs is None:
+        sets["baryons"] = {"design": design, "power": skies.mocks.baryonified_power(design.row(0))}
+    elif variant is not None:
+        skies.suite.variant(int(design.runs[0]), variant)  # Raises now if the run lacks it.
+        sets["variant"] = {"design": design, "variant": variant}
+    return sets
+
+
+def _observation(key: Array, skies: Skies, shells: Shells | None) -> tuple[Design, Any]:
+    """The parameters and the footprints of one sky, of which the first is the observation."""
+    mocks, truth = skies.mocks, skies.fiducial(1)
+    if shells is None:
+        return truth, skies.draw(key, truth)
+    sky_key, noise_key = jax.random.split(key)
+    gamma = mocks.observe(
+        noise_key, mocks.sky_of_shells(sky_key, truth.row(0), shells), truth.row(0)
+    )
+    return truth.replace(**{n: getattr(shells.cosmology, n) for n in skies.names}), gamma
+
+
+def _train_compressors(
+    key: Array, skies: Skies, summaries: Summaries, job: Job
+) -> dict[str, Compressor]:
+    """Fit a compressor to each summary, on skies that serve nothing else."""
+    keys, size, then = jax.random.split(key, 3), skies.size, [Partial(measure, summaries)]
+    design = skies.design(keys[0], "compressors", size.compressor_skies, size.compressor_draws)
+    x = job.mocks("compressors", keys[1], then=then, **skies.simulation(design))
+
+    def fit(name: str) -> Compressor:
+        rows = design.table(skies.targets), design.groups, x[name].merged()
+        training = job.training(f"compressor of {name}", shared=name == "cnn")
+        return fit_compressor(keys[2], name, *rows, summaries.faces.sky_fraction, size, **training)
+
+    return {
+        name: job.compressor(
+            f"compressor_{name}", Compressor, functools.partial(fit, name), skies.targets
+        )
+        for name in PARTS
     }
-    sets = {name: make(keys[4], fiducial, name, **c) for name, c in contaminations.items()}
-    sets["training"] = fresh(keys[5], "likelihoods", size.likelihood_skies, size.likelihood_draws)
-    sets["test"] = fresh(keys[6], "tests", size.test_skies)
-    sets["observed"] = _Set(truth, compress(gamma))
 
-    entries, reports, chains, alignments = {}, {}, {}, {}
-    for name in COMBINATIONS:
-        fitted = _infer(keys[7], name, sets, size, out, progress)
-        entries[name], reports[name], chains[name], alignments[name] = fitted
 
-    theta, A_IA = truth.table(NAMES)[0], truth.table(("A_IA",))[0]
-    plot.corner(chains, NAMES, theta).savefig(out / "corner.png")
-    plot.marginals(alignments, ["A_IA"], A_IA).savefig(out / "alignments.png")
-    plot.coverage({name: r.tarp for name, r in reports.items()}).savefig(out / "tarp.png")
-    text = "\n\n".join(f"== {name} ==\n{r}" for name, r in reports.items())
-    (out / "validation.txt").write_text(text + "\n")
-    prior = sets["training"].design.table(NAMES)
+def _report(
+    job: Job, skies: Skies, summaries: Summaries, sets: dict[str, Set], fits: dict[str, Fitted]
+) -> dict[str, Any]:
+    """Draw the figures, write the tests, and gather the results."""
+    mocks, names, truth = skies.mocks, skies.names, sets["observed"].design
+    entries, reports, chains, amplitudes = (
+        dict(zip(fits, column, strict=True)) for column in zip(*fits.values(), strict=True)
+    )
+    theta, A_IA = truth.table(names)[0], truth.table(("A_IA",))[0]
+    job.figure("corner", plot.corner(chains, names, theta))
+    job.figure("alignments", plot.marginals(amplitudes, ["A_IA"], A_IA))
+    job.figure("tarp", plot.coverage({name: r.tarp for name, r in reports.items()}))
+    job.text("validation.txt", "\n\n".join(f"== {name} ==\n{r}" for name, r in reports.items()))
     calibrations = {name: r.calibration for name, r in reports.items()}
-    comparison = compare_calibrations(calibrations, sets["test"].design.groups, baseline="cl")
+    comparison = compare_calibrations(calibrations, sets["tests"].design.groups, baseline="cl")
+    prior = report.describe_posterior(sets["posteriors"].design.table(names))
     results = {
-        "parameters": list(NAMES),
+        "parameters": list(names),
         "truth": theta.tolist(),
         "true_A_IA": A_IA.item(),
         **report.describe_summaries(entries, comparison),
-        "prior": report.describe_posterior(prior) | {"log_prior": comparison["cl"].log_prior},
-        "held_out": len(sets["test"].design.groups),
+        "prior": prior | {"log_prior": comparison["cl"].log_prior},
+        "limits": {n: [skies.priors[n].low, skies.priors[n].high] for n in skies.targets},
+        "held_out": len(sets["tests"].design.groups),
         "area_deg2": float(np.mean(mocks.share)) * 360**2 / np.pi,
         "footprint_overlap": float(np.max(mocks.plan.footprints.overlap)),
-        "band_limit": mocks.sphere.lmax,
+        "nside": mocks.sphere.nside,
+        "band_limit": summaries.band_limit,
         "z_max": float(mocks.z_edges[-1]),
     }
-    return save_results(out, results, key, size)
-
-
-def _observation(key: Array, mocks: Mocks, shells: Shells | None) -> tuple[Array, Design]:
-    """Four footprints of one sky, of which the first is the observation, and their parameters."""
-    sky_key, noise_key = jax.random.split(key)
-    truth = Design.fiducial(1)
-    if shells is None:
-        sky = mocks.sky(sky_key, truth.row(0))
-    else:
-        sky = mocks.sky_of_shells(sky_key, truth.row(0), shells)
-        truth.skies.update({n: np.array([getattr(shells.cosmology, n)]) for n in NAMES})
-    return mocks.observe(noise_key, sky, truth.row(0)), truth
-
-
-def _infer(
-    key: Array, name: str, sets: dict[str, _Set], size: Size, out: Path, progress: bool
-) -> tuple[dict[str, Any], ValidationReport, Chains, np.ndarray]:
-    """Fit, sample and validate one combination: its results, report, chains and A_IA."""
-    keys, priors = jax.random.split(key, 4), des_y3_priors()
-
-    def fit(names: tuple[str, ...], stem: str) -> tuple[Any, Chains]:
-        design, prior = sets["training"].design, [priors[n] for n in names]
-        rows = design.table(names), sets["training"].x(name, names), prior, design.groups
-        posterior = fit_nle(keys[0], *rows, progress=progress and f"{stem} of {name}", **size.nle)
-        posterior.save(out / f"{stem}_{name}.npz")
-        return posterior, posterior.nuts(keys[1], sets["observed"].x(name, names)[0], _DRAWS)
-
-    posterior, chains = fit(NAMES, "likelihood")
-    aligned, alignments = fit(ALIGNMENT_NAMES, "alignments")
-    x = {label: mocks.x(name, NAMES) for label, mocks in sets.items() if label != "training"}
-    test, observed, baseline = x.pop("test"), x.pop("observed"), x.pop("baseline")
-    held_out = sets["test"].design
-    validation = validate(
-        keys[2],
-        posterior,
-        held_out.table(NAMES),
-        test,
-        names=NAMES,
-        groups=held_out.groups,
-        observed=observed[0],
-        baseline=baseline,
-        systematics=x,
-    ).unblind()  # The sky is simulated, so there is nothing to stay blind to.
-
-    rows = held_out.table(ALIGNMENT_NAMES), sets["test"].x(name, ALIGNMENT_NAMES)
-    covered = calibrate(keys[2], aligned, *rows, 128).marginal_coverage([0.68, 0.95])[:, 2]
-
-    samples, amplitudes = chains.pooled, alignments.pooled[:, 2:]
-    entry = report.describe_posterior(samples) | {
-        # Omega_DE is 1 - Omega_m, which has the same covariance up to a sign.
-        "fom_dark_energy": float(figure_of_merit(samples[:, ::2])),
-        "intervals": [dataclasses.asdict(limits) for limits in credible_intervals(samples)],
-        "A_IA": dataclasses.asdict(credible_intervals(amplitudes)[0]),
-        "A_IA_coverage": covered.tolist(),
-        "r_hat": float(max(chains.r_hat.max(), alignments.r_hat.max())),
-        "ess": float(min(chains.ess.min(), alignments.ess.min())),
-        "footprints": _footprints(keys[3], posterior, sets["observed"].design, observed),
-        "validation": validation.to_dict(),
-    }
-    return entry, validation, chains, amplitudes
-
-
-def _footprints(key: Array, posterior: Any, truth: Design, x: np.ndarray) -> list[dict[str, Any]]:
-    """Each footprint's posterior, and the smallest (Omega_m, S8) region that holds the truth."""
-    theta, prior = truth.table(NAMES), posterior.prior
-    # Only Omega_m and S8 are scored, so a true w0 beyond the prior may stand at its edge.
-    inside = np.clip(theta, prior.low, prior.high)
-    scores = calibrate(key, posterior, inside, x, 2 * _DRAWS, marginal=(0, 1))
-    reached = np.isclose(inside, theta)[:, :2].all(axis=1)
-    assert scores.marginal is not None
-    credibility = np.where(reached, scores.marginal.credibility, 1)
-    return list(map(report.describe_posterior, scores.samples, credibility))
+    if skies.suite is not None:
+        reach = float(mocks.z_edges[mocks.near]), results["band_limit"]
+        results["runs"] = skies.suite.describe(*reach)
+    return results

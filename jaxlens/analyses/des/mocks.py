@@ -10,24 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxlens._arrays import Values
+from jaxlens.analyses.des.config import Config
+from jaxlens.analyses.des.galaxies import read_galaxies
 from jaxlens.analyses.des.sizes import Size
-from jaxlens.analyses.runs import shell_edges
-from jaxlens.cosmology import PowerTable, RedshiftDistribution, matter_power
+from jaxlens.analyses.lightcone import edges_through
+from jaxlens.analyses.suite import Suite
+from jaxlens.cosmology import PowerTable, matter_power
 from jaxlens.geometry import Sphere, alm_to_map, healpix_window, map_to_alm
-from jaxlens.io import Shells, degrade_mask
-from jaxlens.simulate import LognormalModel, baryon_suppression, lognormal_model, stream_lognormal
-from jaxlens.survey import (
-    MockPlan,
-    TracedSky,
-    des_like_mask,
-    des_y3_cosmology,
-    des_y3_survey,
-    observe_sky,
-    trace_sky,
+from jaxlens.io import Shells
+from jaxlens.simulate import (
+    LognormalModel,
+    baryon_suppression,
+    draw_lognormal,
+    lognormal_model,
+    stream_lognormal,
 )
-
-FOOTPRINTS = 4
+from jaxlens.survey import MockPlan, TracedSky, des_y3_cosmology, observe_sky, trace_sky
 
 #: With 12 shells, the nearest bin's spectra would be 5% above those of a finer lightcone.
 _SHELLS_TO_IMITATE = 24
@@ -38,55 +36,64 @@ FIDUCIAL = {"Omega_m": 0.29, "S8": 0.82, "w0": -0.83, "A_IA": 0.5}
 Parameters = Mapping[str, Any]
 
 
-def _per_bin(p: Parameters, name: str) -> Array:
-    return jnp.stack([p[f"{name}_{i}"] for i in range(1, 5)], axis=-1)
-
-
 class Mocks(eqx.Module):
-    """The forward model: four footprints of four bins from each sky.
+    """The forward model: several footprints of every bin from each sky.
 
     Args:
         size: The resolution and shells.
         like: N-body shells to imitate. The galaxies and the matter then end where the
             shells do, the band limit is at most 1.5 times their nside, and there are at least
             24 shells.
-        mask: The observed share of each pixel, at the resolution of `size` or finer.
-            Pixels that are half observed or less are dropped. By default, `des_like_mask`.
-        nz: Four redshift distributions; by default those of `des_y3_survey`.
+        config: The survey; by default, one like DES Year 3.
+        suite: N-body runs to make the mocks of. The resolution is then at most theirs.
+
+    Attributes:
+        near: How many of the shells the runs fill. The others are lognormal.
+        window: The pixel window, which the runs' shells have already.
     """
 
     plan: MockPlan
     share: Array
     z_edges: Array
+    window: Array
+    near: int = eqx.field(static=True)
 
     def __init__(
         self,
         size: Size,
         like: Shells | None = None,
-        mask: Values | None = None,
-        nz: RedshiftDistribution | None = None,
+        config: Config | None = None,
+        suite: Suite | None = None,
     ) -> None:
-        survey, nside, lmax = des_y3_survey(nz), size.nside, 2 * size.nside
-        # The margin holds the galaxies that a shift of n(z) moves outwards.
-        depth, count = float(survey.nz.z[-1]) + 0.1, size.shells
+        nside = size.nside if suite is None else suite.nside(size.nside)
+        lmax, count, z_max = 2 * nside, size.shells, None
         if like is not None:
             lmax = min(lmax, 3 * like.nside // 2)
             nside = min(nside, 2 ** math.ceil(math.log2(lmax / 2)))
-            depth = min(depth, float(like.z_edges[-1]))
-            count = max(count, _SHELLS_TO_IMITATE)
-            survey = des_y3_survey(nz, z_max=depth)
-        share = des_like_mask(nside) if mask is None else degrade_mask(mask, nside)
-        self.share = jax.device_put(np.where(share > 0.5, share, 0).astype(np.float32))
-        self.z_edges = jax.device_put(shell_edges(count, depth))
+            count, z_max = max(count, _SHELLS_TO_IMITATE), float(like.z_edges[-1])
+        galaxies = read_galaxies(config or Config(), nside, z_max)
+        # The margin holds the galaxies that a shift of n(z) moves outwards.
+        depth = min(float(galaxies.survey.nz.z[-1]) + 0.1, z_max or math.inf)
+        z_edges, near = edges_through(count, depth, depth if suite is None else suite.depth)
+        self.near = 0 if suite is None else near
+        self.share, self.z_edges = jax.device_put((galaxies.share, z_edges))
+        self.window = jnp.asarray(healpix_window(nside, np.arange(lmax + 1), spin=2))
         self.plan = MockPlan(
             Sphere(nside, lmax),
-            survey,
+            galaxies.survey,
             self.share,
-            footprints=FOOTPRINTS,
-            window=healpix_window(nside, np.arange(lmax + 1), spin=2),
+            footprints=galaxies.footprints,
+            variance=galaxies.variance,
+            realisations=galaxies.realisations,
+            window=None if self.near else self.window,
             steady_noise=True,
             allow_missing_matter=like is not None,
         )
+
+    @property
+    def footprints(self) -> int:
+        """The mocks in each draw."""
+        return len(self.plan.footprints.overlap)
 
     @property
     def sphere(self) -> Any:
@@ -97,20 +104,26 @@ class Mocks(eqx.Module):
         """Draw and trace a lognormal lightcone, for parameters named as in `des_y3_priors`."""
         return _trace(key, self, p, _model(self, p, power))
 
+    def sky_of_run(self, key: Array, p: Parameters, delta: Array) -> TracedSky:
+        """Trace the `near` shells of a run, and lognormal ones behind them."""
+        shells_key, nz_key = jax.random.split(key)
+        cosmo, rest = des_y3_cosmology(p), self.z_edges[self.near :]
+        if len(rest) > 1:
+            model = lognormal_model(cosmo, rest, self.sphere, window=self.window)
+            delta = jnp.concatenate([delta, draw_lognormal(shells_key, model, self.sphere)])
+        return self._trace(nz_key, cosmo, delta, self.z_edges, p)
+
     def sky_of_shells(self, key: Array, p: Parameters, shells: Shells) -> TracedSky:
         """Trace N-body shells with their own cosmology, and the n(z) and alignments of `p`."""
         native = Sphere(shells.nside, self.sphere.lmax, spins=(0,))
         # The plan applies the window of the survey's pixels, in place of that of the shells'.
         window = healpix_window(shells.nside, native.ell)
         resampled = (alm_to_map(map_to_alm(x, native) / window, self.sphere) for x in shells.delta)
-        options = {"eta_IA": p["eta_IA"], "dz": _per_bin(p, "dz")}
-        return trace_sky(key, shells.cosmology, resampled, shells.z_edges, self.plan, **options)
+        return self._trace(key, shells.cosmology, resampled, shells.z_edges, p)
 
-    def observe(
-        self, key: Array | None, sky: TracedSky, p: Parameters, source_bias: Any = 1.0
-    ) -> Array:
+    def observe(self, key: Array | None, sky: TracedSky, p: Parameters) -> Array:
         """Noisy `(footprint, bin, npix)`. `A_IA` and `m_i` have one value for each footprint."""
-        return _observe(key, self, sky, p, source_bias)
+        return _observe(key, self, sky, p)
 
     def baryonified_power(self, p: Parameters) -> PowerTable:
         """Halofit with feedback, which is held constant beyond the range of its fit."""
@@ -118,6 +131,13 @@ class Mocks(eqx.Module):
         power = matter_power(des_y3_cosmology(p), k, z[:, None])
         suppression = baryon_suppression(np.minimum(k, 10), z[:, None])
         return PowerTable(k, z, np.multiply(power, suppression), extrapolate=True)
+
+    def _per_bin(self, p: Parameters, name: str) -> Array:
+        return jnp.stack([p[f"{name}_{i + 1}"] for i in range(self.plan.bins)], axis=-1)
+
+    def _trace(self, key: Array, cosmo: Any, shells: Any, z_edges: Any, p: Parameters) -> TracedSky:
+        options = {"eta_IA": p["eta_IA"], "dz": self._per_bin(p, "dz")}
+        return trace_sky(key, cosmo, shells, z_edges, self.plan, **options)
 
 
 @jax.jit
@@ -129,13 +149,10 @@ def _model(mocks: Mocks, p: Parameters, power: PowerTable | None) -> LognormalMo
 def _trace(key: Array, mocks: Mocks, p: Parameters, model: LognormalModel) -> TracedSky:
     shells_key, nz_key = jax.random.split(key)
     shells = stream_lognormal(shells_key, model, mocks.sphere)
-    options = {"eta_IA": p["eta_IA"], "dz": _per_bin(p, "dz")}
-    return trace_sky(nz_key, des_y3_cosmology(p), shells, mocks.z_edges, mocks.plan, **options)
+    return mocks._trace(nz_key, des_y3_cosmology(p), shells, mocks.z_edges, p)
 
 
 @jax.jit
-def _observe(
-    key: Array | None, mocks: Mocks, sky: TracedSky, p: Parameters, source_bias: Any
-) -> Array:
-    options = {"A_IA": p["A_IA"][:, None], "m": _per_bin(p, "m"), "source_bias": source_bias}
-    return observe_sky(key, sky, mocks.plan, **options)
+def _observe(key: Array | None, mocks: Mocks, sky: TracedSky, p: Parameters) -> Array:
+    options = {"A_IA": p["A_IA"][:, None], "m": mocks._per_bin(p, "m")}
+    return observe_sky(key, sky, mocks.plan, source_bias=p["source_bias"], **options)

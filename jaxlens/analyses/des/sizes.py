@@ -3,6 +3,10 @@
 import dataclasses
 from typing import Any
 
+from jaxlens._arrays import require
+from jaxlens.analyses.checks import require_count, require_options
+from jaxlens.inference import fit_nle
+from jaxlens.networks import fit_cnn_compressor, fit_mlp_compressor
 from jaxlens.summaries import DES_RADII_ARCMIN
 
 
@@ -10,7 +14,8 @@ from jaxlens.summaries import DES_RADII_ARCMIN
 class Size:
     """The sizes of the mocks, of their sets and of the networks.
 
-    Every sky has its own cosmology, and gives four mocks for each draw of the noise.
+    Every sky has its own cosmology, and gives a mock for each footprint in each draw of the
+    noise. N-body runs get as many draws, up to 8, as make up for any shortage of skies.
 
     Attributes:
         nside: The resolution, a power of two. The band limit is twice this.
@@ -47,6 +52,22 @@ class Size:
     nle: dict[str, Any]
     threads: int
     moment_scales: tuple[float, ...] = (0.0, 1.0, 2.0)
+
+    def __post_init__(self) -> None:
+        require(
+            self.nside in [2**power for power in range(4, 12)],
+            f"size.nside must be a power of two from 16 to 2048, not {self.nside}",
+        )
+        require(2 <= self.shells <= 256, f"size.shells must be from 2 to 256, not {self.shells}")
+        for name in ("compressor_skies", "likelihood_skies", "test_skies"):
+            require_count(name, getattr(self, name))
+        fits: dict[str, Any] = {
+            "mlp": fit_mlp_compressor,
+            "cnn": fit_cnn_compressor,
+            "nle": fit_nle,
+        }
+        for name, fit in fits.items():
+            require_options(name, getattr(self, name), fit)
 
 
 #: "quick" suits two CPU cores. "full" has the paper's shapes, and needs a GPU.

@@ -1,6 +1,8 @@
 """The spectra, peak counts, moments and convergence faces of DES-like shear maps."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,9 +11,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import Values
+from jaxlens.analyses.catalogue import without_mean
 from jaxlens.analyses.des.mocks import Mocks
 from jaxlens.analyses.des.sizes import Size
-from jaxlens.geometry import FacePlan, Patch, from_ring, to_faces
+from jaxlens.geometry import FacePlan, Patch, Sphere, from_ring, to_faces
 from jaxlens.geometry.base import ARCMIN
 from jaxlens.lensing import convergence_from_shear
 from jaxlens.summaries import (
@@ -33,10 +36,10 @@ class Summaries(eqx.Module):
     """Everything that is measured on a mock, with no iterations of any transform.
 
     Args:
-        key: Draws the maps of pure noise whose mean peak counts are subtracted.
-        mocks: The footprint and the noise.
+        sphere: The pixels and the band limit.
         size: The bands, radii, bins and scales.
-        fiducial: Noisy mocks `(..., bin, npix)`, which set the ranges of the peak counts.
+        arrays: What `describe` gives. Without "peak_ranges", no peak can be counted yet.
+        of_catalogue: Whether to remove each bin's mean shear, as is done to a catalogue.
     """
 
     spectra: PseudoClPlan
@@ -45,37 +48,78 @@ class Summaries(eqx.Module):
     moments: MomentPlan
     noise_variance: Array
     noise_peaks: Array
+    of_catalogue: bool = eqx.field(static=True)
 
-    def __init__(self, key: Array, mocks: Mocks, size: Size, fiducial: Values) -> None:
-        sphere, share = mocks.sphere, np.asarray(mocks.share)
+    def __init__(
+        self, sphere: Sphere, size: Size, arrays: Mapping[str, Any], of_catalogue: bool
+    ) -> None:
+        share = np.asarray(arrays["share"])
         low, high = np.sqrt([_LOWEST_ELL, sphere.lmax + 1])
         # Narrower bands than these would be beyond what the footprint resolves.
         bands = min(size.bands, max(math.floor(high - low), 1))
         self.spectra = PseudoClPlan(sphere, share, np.rint(np.linspace(low, high, bands + 1) ** 2))
-        peaks = PeakPlan(sphere, share, size.radii_arcmin, size.peak_bins)
-        self.peaks = fit_peak_ranges(fiducial, peaks, iterations=0)
+        ranges = arrays.get("peak_ranges")
+        self.peaks = PeakPlan(sphere, share, size.radii_arcmin, size.peak_bins, ranges=ranges)
         touched = np.count_nonzero(np.reshape(from_ring(share, "nested"), (12, -1)).any(axis=1))
         self.faces = FacePlan(sphere.nside, share, min(_FACES, touched))
         pixel = math.sqrt(sphere.pixel_area_sr) / ARCMIN
         face = Patch((sphere.nside, sphere.nside), pixel)
         self.moments = MomentPlan(face, pixel * np.array(size.moment_scales))
-        self.noise_variance = mocks.plan.unclustered_variance
-        self.noise_peaks = jnp.zeros(self.peaks.edges[..., 1:].size)
-        self.noise_peaks = _measure(self, mock_noise(key, mocks.plan))["peaks"].mean(0)
+        self.noise_variance = jnp.asarray(arrays["variance"])
+        self.noise_peaks = jnp.asarray(arrays.get("noise_peaks", 0.0))
+        self.of_catalogue = of_catalogue
+
+    @classmethod
+    def fit(
+        cls, key: Array, mocks: Mocks, size: Size, fiducial: Values, of_catalogue: bool = False
+    ) -> "Summaries":
+        """Those for some mocks.
+
+        Args:
+            key: Draws the maps of pure noise whose mean peak counts are subtracted.
+            mocks: The footprint and the noise.
+            size: The bands, radii, bins and scales.
+            fiducial: Noisy mocks `(..., bin, npix)`, which set the ranges of the peak counts.
+            of_catalogue: Whether real galaxies will be measured too. They sample every scale, and
+                their pixels hold 20% more power than the mocks' near a multipole of 2 nside. So
+                the band limit is then 1.5 nside, where that is 2%.
+        """
+        sphere = mocks.sphere
+        sphere = Sphere(sphere.nside, 3 * sphere.nside // 2) if of_catalogue else sphere
+        arrays = {"share": mocks.share, "variance": mocks.plan.unclustered_variance}
+        plans = cls(sphere, size, arrays, of_catalogue)
+        peaks = fit_peak_ranges(fiducial, plans.peaks, iterations=0)
+        noise = peak_counts(mock_noise(key, mocks.plan), peaks, iterations=0).mean(0).ravel()
+        return eqx.tree_at(lambda x: (x.peaks, x.noise_peaks), plans, (peaks, noise))
+
+    @property
+    def band_limit(self) -> int:
+        """The highest multipole that is measured."""
+        return int(self.spectra.geometry.band_limit)
+
+    def describe(self) -> dict[str, Any]:
+        """The arrays that rebuild these summaries."""
+        noise = {"variance": self.noise_variance, "noise_peaks": self.noise_peaks}
+        return {"share": self.spectra.mask[0], "peak_ranges": self.peaks.ranges, **noise}
+
+    def prepare(self, gamma: Any) -> Array:
+        """The maps `(..., bin, npix)` as they are measured."""
+        return without_mean(gamma, self.peaks.footprint, (-1,)) if self.of_catalogue else gamma
 
     def __call__(self, gamma: Array) -> dict[str, Array]:
         """Measure `(mock, bin, npix)`.
 
         Returns:
             "cl", EE and BB less the noise; "peaks", less those of noise; "cnn", the E and B
-            convergence of each bin in per cent, `(mock, face, 8, nside, nside)`; and "moments",
-            those of its E part, averaged over the faces.
+            convergence of each bin in per cent, `(mock, face, 2 bin, nside, nside)`; and
+            "moments", those of its E part, averaged over the faces.
         """
         return _measure(self, gamma)
 
 
 @jax.jit
 def _measure(plans: Summaries, gamma: Array) -> dict[str, Array]:
+    gamma = plans.prepare(gamma)
     cl = pseudo_cl(gamma, plans.spectra, 0, noise_variance=plans.noise_variance)
     peaks = peak_counts(gamma, plans.peaks, iterations=0).reshape(len(gamma), -1)
     kappa = convergence_from_shear(gamma, plans.spectra.geometry, 0)

@@ -3,9 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlens.analyses.report import SCORES, regions, scores
+from jaxlens.analyses.report import SCORES, failed_tests, regions, scores, sources
 from jaxlens.validation import Interval
 from jaxlens.validation.report import aligned
+
+
+def _verdict(entry: Mapping[str, Any]) -> str:
+    atypical = ["observation"] * (entry["validation"]["checks"]["observation"]["passed"] is False)
+    kinds = {"FAILS": failed_tests(entry) + atypical, "undecided:": failed_tests(entry, True)}
+    return "; ".join(f"{word} {', '.join(x)}" for word, x in kinds.items() if x) or "passes"
 
 
 def table(results: Mapping[str, Any]) -> str:
@@ -17,11 +23,11 @@ def table(results: Mapping[str, Any]) -> str:
         label = name + " *" * (name == results["default"])
         intervals = (str(Interval(**x)) for x in (*entry["intervals"], entry["A_IA"]))
         chains = f"{entry['r_hat']:.3f}", f"{entry['ess']:.0f}"
-        limits.append([label, *intervals, f"{entry['fom_dark_energy']:.0f}", *chains])
+        fom = "-" if entry["fom_dark_energy"] is None else f"{entry['fom_dark_energy']:.0f}"
+        limits.append([label, *intervals, fom, *chains])
         covered = ", ".join(f"{share:.1%}" for share in entry["A_IA_coverage"])
-        failed = [test for test, c in entry["validation"]["checks"].items() if c["passed"] is False]
         ratio = f"{entry['fom_ratio']:.2f} +- {entry['fom_ratio_error']:.2f}"
-        verdict = "FAILS " + ", ".join(failed) if failed else "passes"
+        verdict = _verdict(entry)
         verdicts.append([label, *scores(entry), covered, ratio, verdict])
     truth = (f"{value:.3f}" for value in (*results["truth"], results["true_A_IA"]))
     limits.append(["truth", *truth, "", "", ""])
@@ -35,7 +41,8 @@ def table(results: Mapping[str, Any]) -> str:
         "\n* recommended. validation.txt has every test.",
         "The gain is exp(difference in log posterior) over cl, and the FoM ratio the median over "
         "the mocks. The paper's FoM ratio for cl_cnn is 2.26, at nside 512.",
-        f"\nThe four footprints have {results['area_deg2']:.0f} deg^2 each, and any two overlap "
+        *sources(results),
+        f"\nThe footprints have {results['area_deg2']:.0f} deg^2 each, and any two overlap "
         f"by at most {results['footprint_overlap']:.1%}. The first is the observation.",
         *regions(results, "footprints"),
     ]
