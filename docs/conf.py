@@ -7,5 +7,5 @@ autodoc_member_order = "bysource"
 # The docstrings give the shapes, more readably than the annotations do.
 autodoc_typehints = "none"
 napoleon_use_ivar = True
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 default_role = "code"

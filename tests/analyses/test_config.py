@@ -77,7 +77,9 @@ def test_a_file_from_windows_is_read_from_its_own_folder(write):
     assert des.Config.read(write("\ufeff" + text.replace("\n", "\r\n"))) == clean
     assert clean.survey.read_nz().weights.shape == (4, 20)
     quick = des.SIZES["quick"]
-    expected = dataclasses.replace(quick, radii_arcmin=(100.0, 200.5), cnn=quick.cnn | {"members": 3})
+    expected = dataclasses.replace(
+        quick, radii_arcmin=(100.0, 200.5), cnn=quick.cnn | {"members": 3}
+    )
     assert clean.resize(quick) == expected
 
 
