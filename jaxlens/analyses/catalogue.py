@@ -43,8 +43,9 @@ def without_mean(gamma: Array, seen: Array, axes: tuple[int, ...]) -> Array:
     return jnp.where(seen, gamma - gamma.mean(axes, where=seen, keepdims=True), 0)
 
 
-def require_same_noise(maps: CatalogueMaps, seen: np.ndarray, variance: Any) -> None:
+def require_same_noise(maps: CatalogueMaps, share: np.ndarray, variance: Any) -> None:
     """Refuse a catalogue whose footprint or depth is not that of the mocks."""
+    seen, weights = share > 0, share[share > 0].astype(float) ** 2
     advice = "so it is not the survey that was trained for: run again with it in [catalogue]"
     require(
         maps.variance.shape == variance.shape,
@@ -53,7 +54,7 @@ def require_same_noise(maps: CatalogueMaps, seen: np.ndarray, variance: Any) -> 
     new, old = (np.moveaxis(x, _bin_axis(maps), 0)[:, seen] for x in (maps.variance, variance))
     empty = np.sum(~(new > 0).all(0))
     require(not empty, f"this catalogue leaves {empty} of {seen.sum()} pixels empty, {advice}")
-    change = new.mean(1, float) / old.mean(1, float) - 1
+    change = (new @ weights) / (old @ weights) - 1
     worst = int(abs(change).argmax())
     # That is the scatter of the power of one draw of the noise.
     require(

@@ -126,6 +126,7 @@ class Runs(Table):
 
     variant: str | None = None
     table: File | None = None
+    per_cosmology: pydantic.PositiveInt | None = None
     threads: pydantic.PositiveInt = 2
 
 

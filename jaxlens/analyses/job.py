@@ -117,7 +117,11 @@ class Job(Folder):
             contents, arrays["cosmologies"] = {"runs": source.names}, source.parameters
         elif source is not None:
             contents = {"observed shells": zlib.crc32(np.ascontiguousarray(source.delta).data)}
-        storage.claim_folder(self.path / DESCRIPTION, "job", arrays, self.settings | contents)
+        # No mock or compressor depends on these, so a job whose posteriors failed may change them.
+        self._lasting = self.settings | {"size": {k: v for k, v in sizes.items() if k != "nle"}}
+        storage.claim_folder(self.path / DESCRIPTION, "job", arrays, self._lasting | contents)
+        if self.finished and self.results()["size"] != storage.as_json("size", sizes):
+            raise FileExistsError(f"{out} holds the results of another size.nle")
 
     @property
     def finished(self) -> bool:
@@ -131,7 +135,7 @@ class Job(Folder):
     def mocks(self, name: str, key: Array, **options: Any) -> MockSet:
         """`produce_mocks` in `mocks/name`."""
         folder, label = self.path / "mocks" / name.replace(" ", "_"), self.label(f"mocks: {name}")
-        metadata = self.settings | options.pop("metadata", {})
+        metadata = self._lasting | options.pop("metadata", {})
         return produce_mocks(key, folder, metadata=metadata, progress=label, **options)
 
     def training(self, name: str, *, shared: bool = False) -> dict[str, Any]:

@@ -1,13 +1,20 @@
-"""The redshift edges of the recipes' shells."""
+"""The recipes' shells: their redshift edges, and their lognormal model."""
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jaxlens.simulate import LognormalModel, lognormal_model
 
 #: The fewest shells of mocks that stand for a real sky. With 12, the nearest bin's spectra
 #: are 5% above those of a finer lightcone.
 FINE_SHELLS = 32
 
-#: No lognormal field fits a very thin shell.
+#: No lognormal field fits a very thin shell. This is a width in redshift over 1 + z.
 _THINNEST_REST = 0.1
+_WIDER_SHIFTS = (4.0, 16.0)
 
 
 def shell_edges(count: int, depth: float) -> np.ndarray:
@@ -21,7 +28,26 @@ def edges_through(count: int, depth: float, reach: float) -> tuple[np.ndarray, i
     edges = shell_edges(count, depth)
     if reach >= depth:
         return edges, count
-    reach = min(reach, depth - _THINNEST_REST)
+    reach = min(reach, depth - _THINNEST_REST * (1 + depth))
     near = 1 + int(np.argmin(abs(edges[1:-1] - reach)))
     edges[near] = reach
     return edges, near
+
+
+@jax.jit
+def shell_model(cosmo: Any, z_edges: Any, geometry: Any, **options: Any) -> LognormalModel:
+    """`lognormal_model`, with less skewness in any shell whose spectrum cannot have it.
+
+    That happens at the corners of wide suites, as when baryons are half of the matter. It
+    keeps their spectra right, where a NaN would end the job.
+    """
+    model = lognormal_model(cosmo, z_edges, geometry, **options)
+
+    def retry(model: LognormalModel, wider: Any) -> tuple[LognormalModel, None]:
+        missed = jnp.isnan(model.shift)
+        again = {**options, "shift": jnp.where(missed, wider, model.shift)}
+        return jax.lax.cond(
+            missed.any(), lambda: lognormal_model(cosmo, z_edges, geometry, **again), lambda: model
+        ), None
+
+    return jax.lax.scan(retry, model, jnp.array(_WIDER_SHIFTS, model.shift.dtype))[0]

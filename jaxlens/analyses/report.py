@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ SHARED = ("parameters", "default", "baseline", "prior", "limits", "held_out", "b
 
 #: An observation whose p-value is at most this is flagged as out of distribution.
 _ATYPICAL = 0.01
+_LOGNORMAL = (
+    "The mocks are lognormal, so only two-point summaries are recommended for real galaxies. "
+    "For the others, train with --runs."
+)
 
 
 def describe_posterior(samples: Any, credibility: Any = None) -> dict[str, Any]:
@@ -59,19 +63,24 @@ def held_out_scores(entry: Mapping[str, Any]) -> dict[str, Any]:
     return scores | {"failed": failed_tests(entry), "undecided": failed_tests(entry, True)}
 
 
-def describe_summaries(observed: Mapping[str, dict[str, Any]], held_out: Comparison) -> dict:
-    """The entries `summaries`, `default` and `baseline` of `results.json`.
+def describe_summaries(
+    observed: Mapping[str, dict[str, Any]],
+    held_out: Comparison,
+    caveats: Sequence[str],
+    two_point_only: bool,
+) -> dict[str, Any]:
+    """The entries `summaries`, `default`, `baseline` and `caveats` of `results.json`.
 
     The default is the best of those that failed nothing. If all did, it is marked as failed.
     """
     scored = held_out.to_dict()["summaries"]
-    sound = (
-        n for n in held_out.ranking if scored[n]["calibrated"] and not failed_tests(observed[n])
-    )
+    ranking = [name for name in held_out.ranking if name in ("xi", "cl") or not two_point_only]
+    sound = (n for n in ranking if scored[n]["calibrated"] and not failed_tests(observed[n]))
     return {
         "summaries": {name: entry | scored[name] for name, entry in observed.items()},
-        "default": next(sound, held_out.ranking[0]),
+        "default": next(sound, ranking[0]),
         "baseline": held_out.baseline,
+        "caveats": [_LOGNORMAL] * two_point_only + list(caveats),
     }
 
 
@@ -126,9 +135,10 @@ def table(results: Mapping[str, Any]) -> str:
 
 
 def sources(results: Mapping[str, Any]) -> list[str]:
-    """What the mocks were made of, if of N-body runs."""
+    """What the mocks leave out, and what they were made of, if of N-body runs."""
+    caveats = [f"CAUTION: {caveat}" for caveat in results.get("caveats", [])]
     if "runs" not in results:
-        return []
+        return caveats
     runs, limits = results["runs"], results.get("limits", {})
     split = ", ".join(f"{count} for {part}" for part, count in runs["cosmologies"].items())
     ranges = ", ".join(f"{name} {low:.3g} to {high:.3g}" for name, (low, high) in limits.items())
@@ -140,6 +150,7 @@ def sources(results: Mapping[str, Any]) -> list[str]:
         "the density of the runs."
         if limits
         else "The prior is the density of the runs in Omega_m and sigma8.",
+        *caveats,
     ]
 
 

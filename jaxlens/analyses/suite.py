@@ -28,7 +28,7 @@ _MOST_DRAWS = 8
 class Suite:
     """Runs that share Omega_m and sigma8 are one cosmology, which serves one purpose alone.
 
-    A cosmology keeps no more runs than the median one has, so that the hundreds of runs
+    By default a cosmology keeps no more runs than the median one has, so that the hundreds of runs
     at a suite's fiducial point do not dominate the training.
 
     Args:
@@ -63,7 +63,7 @@ class Suite:
             f"training and testing need {3 * FEWEST_SIMULATIONS}. With fewer, train on lognormal "
             "mocks and check them on a run with --observe, or see fine_tune_npe",
         )
-        most = math.ceil(np.median(np.bincount(labels)))
+        most = options.per_cosmology or math.ceil(np.median(np.bincount(labels)))
         order = host_rng(key).permutation(len(points))
         members = [np.flatnonzero(inside)[labels == label][:most] for label in order]
         used = np.concatenate(members)
@@ -78,7 +78,7 @@ class Suite:
         depths = np.array([run.z_edges[-1] for run in self.runs])
         self.depth = float(depths.min())
         require(
-            self.depth >= np.median(depths) / 2,
+            self.depth >= min(np.median(depths) / 2, 1),
             f"{self.runs[depths.argmin()].path} ends at z = {self.depth:.3g}, but most runs reach "
             f"{np.median(depths):.3g}, and all would be cut there: complete it, or move it away",
         )
@@ -111,7 +111,7 @@ class Suite:
 
         @functools.lru_cache(1)
         def read(index: int) -> np.ndarray:
-            run = self.runs[index] if variant is None else self.variant(index, variant)
+            run = self.runs[index] if variant is None else self._variant(index, variant)
             return np.asarray(run.read(nside, edges).delta)
 
         def load(row: int) -> np.ndarray:
@@ -120,8 +120,19 @@ class Suite:
         names = {"runs": [self.names[index] for index in rows]}
         return {"load": load, "batch_size": 1, "threads": self.options.threads, "metadata": names}
 
-    def variant(self, index: int, variant: str) -> io.Run:
-        """Other shells of one run, such as its baryonified ones."""
+    def other_variant(self, index: int, wanted: str | None, nside: int) -> str | None:
+        """The wanted variant, which a run must have; or else its baryonified one, if it has one."""
+        try:
+            run = self._variant(index, wanted or "baryonified")
+            require(run.native_nside % nside == 0, f"{run.path} is too coarse as {run.variant!r}")
+            require(run.variant != self.runs[index].variant, "runs.test_variant is runs.variant")
+        except ValueError:
+            if wanted:
+                raise
+            return None
+        return run.variant
+
+    def _variant(self, index: int, variant: str) -> io.Run:
         path = self.folder / self.names[index]
         return io.open_run(path, variant=variant, table=self.options.table)
 

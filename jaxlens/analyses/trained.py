@@ -18,6 +18,7 @@ from jaxlens.analyses import report
 from jaxlens.analyses.catalogue import require_same_noise
 from jaxlens.analyses.job import RESULTS, Folder, Job
 from jaxlens.cosmology import RedshiftDistribution
+from jaxlens.inference import ConvergenceError
 from jaxlens.validation import assess_typicality
 
 FILE, KIND = "analysis.npz", "analysis"
@@ -41,8 +42,8 @@ def save_trained(
         job: The analysis.
         layout: That of its catalogue.
         nz: The redshifts of the bins.
-        arrays: The recipe's own, with "seen", the footprint; "variance", that of the noise; and
-            "probe", the shear of one mock.
+        arrays: The recipe's own, with "variance", that of the noise, and "probe", the shear of
+            one mock.
         probe: That mock's summaries, which must be found again wherever the file is loaded.
         tests: Those of the held-out mocks.
         groups: The simulation behind each of those.
@@ -68,7 +69,13 @@ def recipe_of(folder: str | Path) -> str:
 
 
 class Trained(abc.ABC):
-    """The folder of a run whose configuration had a catalogue. Each recipe completes it."""
+    """The folder of a run whose configuration had a catalogue. Each recipe completes it.
+
+    Attributes:
+        share: The weight of each pixel.
+    """
+
+    share: np.ndarray
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -114,14 +121,21 @@ class Trained(abc.ABC):
         storage.require_empty(folder.path)
         self._require_repeatable()
         maps = self.read(files)
-        require_same_noise(maps, self.arrays["seen"], self.arrays["variance"])
+        require_same_noise(maps, self.share, self.arrays["variance"])
 
         entries: dict[str, Any] = {}
         samples: dict[str, np.ndarray] = {}
+        unconverged = []
         for name, x in self.summarise(maps.gamma).items():
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UserWarning)
-                drawn = self.sample(keys[0], name, x)
+            try:
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always", UserWarning)
+                    drawn = self.sample(keys[0], name, x)
+            except ConvergenceError as error:
+                if name == self.results["default"]:
+                    raise
+                unconverged.append(f"{name} is left out: {error}")
+                continue
             samples |= {f"{name}/{part}".rstrip("/"): values for part, values in drawn.items()}
             tests, groups = self.arrays[f"tests/{name}"], self.arrays["groups"]
             typicality = assess_typicality(keys[1], x, tests, groups=groups)
@@ -132,6 +146,7 @@ class Trained(abc.ABC):
             entries[name] |= report.describe_typicality(typicality.p_value, groups)
             entries[name] |= report.held_out_scores(self.results["summaries"][name])
         results = {name: self.results[name] for name in report.SHARED if name in self.results}
+        results["caveats"] = self.results.get("caveats", []) + unconverged
         results |= {"summaries": entries, "galaxies": maps.galaxies.tolist()}
         results |= {"catalogue": [Path(file).name for file in files], "trained": self.settings}
 

@@ -107,6 +107,14 @@ def test_another_catalogue_never_gets_the_calibration_of_des(write, catalogue):
     assert (priors["m_4"].loc, priors["m_4"].scale, priors["dz_1"]) == (0, 0.02, 0)
 
 
+def test_a_catalogues_shear_bias_counts_once(write):
+    widths = "m_sigma = 0.02\ndz_sigma = 0\n"
+    with pytest.raises(ValueError, match="removes its m already"):
+        des.Config.read(write(NZ + widths + "m_mean = -0.01\n" + KIDS)).distributions(5)
+    with pytest.raises(ValueError, match=r"set survey\.m_mean"):
+        des.Config.read(write(NZ + widths + KIDS + "m = 0\n")).distributions(5)
+
+
 def test_a_survey_of_two_bins_with_its_own_priors(write):
     keys = "density_arcmin2 = [3, 5]\nsigma_e = 0.3\nm_sigma = [0, 0.02]\ndz_sigma = 0.01\n"
     config = des.Config.read(write(NZ + keys + "[priors]\nS8 = [0.6, 0.7]\n", bins=2))

@@ -33,7 +33,7 @@ def draw(key, x):
 )
 def test_only_the_same_job_resumes(tmp_path, change, name):
     start(tmp_path)
-    assert not start(tmp_path, size=dataclasses.replace(SIZE, threads=7)).finished
+    assert not start(tmp_path, size=dataclasses.replace(SIZE, threads=7, nle={"bins": 4})).finished
     with pytest.raises(FileExistsError, match=f"differs in {name}: repeat its settings"):
         start(tmp_path, **change)
 
@@ -59,6 +59,8 @@ def test_a_compressor_is_fitted_once_and_results_are_written_once(tmp_path):
     with pytest.raises(FileExistsError):
         job.finish({"answer": 2})
     assert start(tmp_path).finished
+    with pytest.raises(FileExistsError, match=r"another size\.nle"):
+        start(tmp_path, size=dataclasses.replace(SIZE, nle={"density": "mdn"}))
     assert start(tmp_path).finish() == results
 
 

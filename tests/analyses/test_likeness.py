@@ -13,7 +13,9 @@ from benchmarks import stand_ins
 from benchmarks.reference import catalogues
 from jaxlens.analyses import csst, des
 from jaxlens.analyses.catalogue import footprint, require_same_noise
+from jaxlens.analyses.des.depth import clustering_spectra, without_clustering
 from jaxlens.analyses.des.design import Design
+from jaxlens.analyses.lightcone import shell_edges
 from jaxlens.analyses.suite import Suite
 
 KEY = jax.random.key(0)
@@ -73,6 +75,27 @@ def test_on_the_sphere(tmp_path):
         require_same_noise(real, footprint(real, 4), real.variance * 1.1)
     with pytest.raises(ValueError, match="pixels empty"):
         require_same_noise(real, np.roll(footprint(real, 4), 1), real.variance)
+
+
+def test_the_noise_of_a_mock_is_as_clustered_as_the_catalogues():
+    sky, nz, rng = jl.Sphere(64, spins=(0,)), jl.des_y3_survey().nz, np.random.default_rng(0)
+    z_edges, share = shell_edges(12, 3.1), jl.des_like_mask(64).astype(np.float32)
+    counts = np.array([np.histogram(nz.z, z_edges, weights=w)[0] for w in nz.weights])
+    depth = 1 + 0.1 * np.cos(5 * hp.pix2ang(64, np.arange(share.size))[1])
+    first, second = (
+        1 + counts @ np.asarray(jl.lognormal_shells(key, jl.Cosmology(), z_edges, sky))
+        for key in jax.random.split(KEY)
+    )
+    real = (1 / rng.poisson(1000 * depth * first)).astype(np.float32)
+    smooth = without_clustering(real, share, sky, clustering_spectra(nz, z_edges, sky.lmax))
+
+    def scatter(variance):
+        return np.log(variance * depth)[:, share > 0].var(1)
+
+    np.testing.assert_array_less(1.5 * scatter(real), scatter(real / second))
+    np.testing.assert_allclose(scatter(np.where(share, smooth, 1) / second), scatter(real), 0.2)
+    np.testing.assert_allclose(smooth @ share, real @ share, 1e-4)
+    assert np.corrcoef(smooth[3, share > 0], 1 / depth[share > 0])[0, 1] > 0.8
 
 
 def test_in_blocks(tmp_path):

@@ -4,11 +4,12 @@ import jax
 import numpy as np
 import pytest
 
+import jaxlens as jl
 from benchmarks.reference import layouts
 from jaxlens.analyses import des
 from jaxlens.analyses.config import Runs
 from jaxlens.analyses.des.design import Design
-from jaxlens.analyses.lightcone import edges_through, shell_edges
+from jaxlens.analyses.lightcone import edges_through, shell_edges, shell_model
 from jaxlens.analyses.suite import Suite
 
 KEY = jax.random.key(0)
@@ -80,13 +81,44 @@ def test_too_few_cosmologies_are_refused(folder):
 
 def test_one_shallow_run_does_not_cut_the_others_short(tmp_path):
     with pytest.raises(ValueError, match=r"run_120 ends at z = 0\.3"):
-        Suite(KEY, write(tmp_path, [1] * 120, [1.0] * 119 + [0.3]), Runs(), {})
+        Suite(KEY, write(tmp_path / "a", [1] * 120, [1.0] * 119 + [0.3]), Runs(), {})
+    # Gower Street's first runs are this much shallower than its others.
+    assert (
+        Suite(KEY, write(tmp_path / "b", [1] * 120, [49.0] * 119 + [1.48]), Runs(), {}).depth
+        == 1.48
+    )
 
 
 @pytest.mark.parametrize("reach", [0.01, 0.7, 2.2, 2.85, 2.999])
 def test_an_edge_lies_where_the_runs_end(reach):
     edges, near = edges_through(8, 3.0, reach)
-    assert edges[near] == min(reach, 2.9)
+    assert edges[near] == min(reach, 2.6)
     assert np.all(np.diff(edges) > 0)
     assert np.sum(edges != shell_edges(8, 3.0)) == 1
     assert edges_through(8, 3.0, 3.5)[1] == 8
+
+
+def test_baryonified_shells_are_tested_if_the_runs_have_them(tmp_path):
+    counts, rng = np.full((2, 48), 1000), np.random.default_rng(0)
+    runs = [(counts, [0, 0.5, 1], {"Omega_m": x}) for x in rng.uniform(0.2, 0.4, 120).tolist()]
+    layouts.write_suite(tmp_path, "cosmogrid", runs)
+    suite = Suite(KEY, tmp_path, Runs(), {})
+    counts[:, :2] += [100, -100]
+    path, parameters = suite.runs[3].path, vars(suite.runs[3].cosmology)
+    layouts.write_cosmogrid(path, counts, [0, 0.5, 1], parameters, variant="baryonified")
+    assert [suite.other_variant(run, None, 2) for run in (3, 4)] == ["baryonified", None]
+    with pytest.raises(ValueError, match="baryonified"):
+        suite.other_variant(4, "baryonified", 2)
+    load = suite.reading(np.array([3]), 2, [0, 1], "baryonified")["load"]
+    assert load(0)[0, 0] == pytest.approx(0.1)
+
+
+@pytest.mark.recipe
+def test_a_corner_of_a_suite_keeps_its_spectra():
+    cosmo, z_edges = jl.Cosmology(0.1, 1.45, -2.0, 0.6, 0.06, 1.1), shell_edges(32, 3.1)
+    sky = jl.Sphere(64, spins=())
+    with pytest.raises(ValueError, match="no lognormal field"):
+        jl.lognormal_model(cosmo, z_edges, sky)
+    spectra = jl.lognormal_spectra(shell_model(cosmo, z_edges, sky), sky)
+    expected = jl.shell_spectra(cosmo, np.arange(2.0, 86), z_edges)
+    np.testing.assert_allclose(spectra[:, 2:86], expected, rtol=0.031)

@@ -33,6 +33,10 @@ SAMPLES = 40_000
 _FITTED = ["Omega_m", "sigma8"]
 #: Mock skies, each of as many groups as an N-body one, among which that is ranked.
 _SKIES = 200
+_OMITTED = (
+    "This analysis models no intrinsic alignments, shear bias or errors of n(z), and does not test "
+    "for baryons. Its errors leave them out."
+)
 
 
 def run_csst(
@@ -104,6 +108,7 @@ def run_csst(
     held_out = {name: runs[0] for name, runs in comparison.calibrations.items()}
     figures.save_validation(job, NAMES, to_s8(test.parameters[:, :2]), test.x, held_out)
 
+    real = config.catalogue is not None
     if config.catalogue is not None:
         arrays = survey | {"modes": mocks.observer.modes.weights, "probe": noisy[0]}
         probe, tests = ({n: x[n] for n in summaries} for x in (observed, test.x))
@@ -113,7 +118,7 @@ def run_csst(
     results = {
         "parameters": NAMES,
         "truth": truth.tolist(),
-        **report.describe_summaries(summaries, comparison),
+        **report.describe_summaries(summaries, comparison, [_OMITTED] * real, real and not suite),
         "prior": prior | {"log_prior": comparison["xi"].log_prior},
         "held_out": count,
     }

@@ -15,7 +15,7 @@ from jaxlens.analyses.csst.config import Config
 from jaxlens.analyses.csst.galaxies import read_galaxies
 from jaxlens.analyses.csst.observer import Observation, Observer
 from jaxlens.analyses.csst.sizes import BLOCKS, CROP_ARCMIN, Size
-from jaxlens.analyses.lightcone import edges_through
+from jaxlens.analyses.lightcone import edges_through, shell_model
 from jaxlens.analyses.suite import Suite
 from jaxlens.cosmology import Cosmology
 from jaxlens.geometry import Patch, healpix_window
@@ -23,7 +23,7 @@ from jaxlens.geometry.base import ARCMIN
 from jaxlens.geometry.harmonic import scale_modes
 from jaxlens.io import Shells
 from jaxlens.lensing import born_convergence
-from jaxlens.simulate import LognormalModel, draw_lognormal, lognormal_model
+from jaxlens.simulate import LognormalModel, draw_lognormal
 from jaxlens.summaries import shear_from_channels, shear_to_channels
 from jaxlens.survey import Survey, add_shape_noise, random_crop, random_mask
 
@@ -136,7 +136,7 @@ class Mocks(eqx.Module):
 
     def model(self, parameters: Any) -> LognormalModel:
         """What `shear` needs of a cosmology, for those who draw many samples of one."""
-        return lognormal_model(Cosmology(*parameters), self.z_edges, self.field)
+        return shell_model(Cosmology(*parameters), self.z_edges, self.field)
 
     def blocks(self) -> SkyBlocks:
         """What cuts N-body shells. Those of a suite exchange their pixel window for the mocks'."""

@@ -29,7 +29,8 @@ class TrainedCsst(Trained):
     def __init__(self, folder: str | Path) -> None:
         super().__init__(folder)
         arrays, self.keys = self.arrays, self.settings["config"]["survey"]
-        pixels, self.seen = arrays["seen"].shape[-1], jnp.asarray(arrays["seen"])
+        self.share, self.seen = arrays["seen"], jnp.asarray(arrays["seen"])
+        pixels = self.share.shape[-1]
         survey = Survey(self.nz, arrays["density"], arrays["sigma_e"], arrays["bins"].item())
         observer = Observer(Patch((pixels, pixels), CROP_ARCMIN / pixels), survey, True)
         self.observer = eqx.tree_at(lambda x: x.modes.weights, observer, arrays["modes"])

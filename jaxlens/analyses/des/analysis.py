@@ -33,6 +33,9 @@ from jaxlens.production import draw_mocks
 from jaxlens.validation import compare_calibrations
 
 _RANGE_SKIES = 3
+_UNTESTED = (
+    "The effect of baryons was not tested, as the runs have no other variant of their shells."
+)
 
 
 def run_des(
@@ -97,7 +100,7 @@ def run_des(
     sets["observed"] = Set(truth, combine({part: x[0] for part, x in observed.items()}))
     fits = {n: fit_combination(keys[7], n, sets, skies, densities, job) for n in COMBINATIONS}
     if config.catalogue is not None:
-        arrays = summaries.describe() | {"seen": mocks.share > 0, "probe": gamma[0]}
+        arrays = summaries.describe() | {"probe": gamma[0]}
         arrays["band_limit"] = summaries.band_limit
         probe = {name: x[0] for name, x in sets["observed"].x.items()}
         tests, nz = sets["tests"], config.survey.read_nz()
@@ -119,9 +122,10 @@ def _contaminations(skies: Skies, config: Config) -> dict[str, dict[str, Any]]:
         sets[f"source bias {bias}"] = {"design": design.replace(source_bias=bias)}
     if skies.suite is None or design.runs is None:
         sets["baryons"] = {"design": design, "power": skies.mocks.baryonified_power(design.row(0))}
-    elif variant is not None:
-        skies.suite.variant(int(design.runs[0]), variant)  # Raises now if the run lacks it.
-        sets["variant"] = {"design": design, "variant": variant}
+    elif variant := skies.suite.other_variant(
+        int(design.runs[0]), variant, skies.mocks.sphere.nside
+    ):
+        sets["baryons"] = {"design": design, "variant": variant}
     return sets
 
 
@@ -174,11 +178,12 @@ def _report(
     calibrations = {name: r.calibration for name, r in reports.items()}
     comparison = compare_calibrations(calibrations, sets["tests"].design.groups, baseline="cl")
     prior = report.describe_posterior(sets["posteriors"].design.table(names))
+    caveats, real = [_UNTESTED] * ("baryons" not in sets), summaries.of_catalogue
     results = {
         "parameters": list(names),
         "truth": theta.tolist(),
         "true_A_IA": A_IA.item(),
-        **report.describe_summaries(entries, comparison),
+        **report.describe_summaries(entries, comparison, caveats, real and skies.suite is None),
         "prior": prior | {"log_prior": comparison["cl"].log_prior},
         "limits": {n: [skies.priors[n].low, skies.priors[n].high] for n in skies.targets},
         "held_out": len(sets["tests"].design.groups),

@@ -51,7 +51,7 @@ class Sources(config.Sources):
         value = getattr(self, name)
         require(
             value is not None or default is not None,
-            f"set survey.{name}: the values of DES Year 3 are only for its four bins",
+            f"set survey.{name}: the values of DES Year 3 are only for its own four bins",
         )
         return per_bin(f"survey.{name}", default if value is None else np.squeeze(value), bins)
 
@@ -89,7 +89,13 @@ class Config(config.Config):
             return values if bins == 4 and self._is_des() else None
 
         survey = self.survey
-        m_mean = survey.per_bin("m_mean", bins, published("m", "loc") or 0.0)
+        removed = self.catalogue is not None and np.any(np.array(self.catalogue.columns().m) != 0)
+        unbiased = 0.0 if removed or self.catalogue is None else None
+        m_mean = survey.per_bin("m_mean", bins, published("m", "loc") or unbiased)
+        require(
+            not (removed and m_mean.any()),
+            "the catalogue's layout removes its m already: remove survey.m_mean, or set m = 0",
+        )
         m_sigma = survey.per_bin("m_sigma", bins, published("m", "scale"))
         shifts = 0.0 if survey.realisations else published("dz", "scale")
         dz_sigma = survey.per_bin("dz_sigma", bins, shifts)

@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens.analyses.des.config import Config
+from jaxlens.analyses.des.depth import clustering_spectra, without_clustering
 from jaxlens.analyses.des.galaxies import read_galaxies
 from jaxlens.analyses.des.sizes import Size
-from jaxlens.analyses.lightcone import edges_through
+from jaxlens.analyses.lightcone import edges_through, shell_model
 from jaxlens.analyses.suite import Suite
 from jaxlens.cosmology import PowerTable, matter_power
 from jaxlens.geometry import Sphere, alm_to_map, healpix_window, map_to_alm
@@ -22,7 +23,6 @@ from jaxlens.simulate import (
     LognormalModel,
     baryon_suppression,
     draw_lognormal,
-    lognormal_model,
     stream_lognormal,
 )
 from jaxlens.survey import MockPlan, TracedSky, des_y3_cosmology, observe_sky, trace_sky
@@ -78,12 +78,17 @@ class Mocks(eqx.Module):
         self.near = 0 if suite is None else near
         self.share, self.z_edges = jax.device_put((galaxies.share, z_edges))
         self.window = jnp.asarray(healpix_window(nside, np.arange(lmax + 1), spin=2))
+        sphere, variance = Sphere(nside, lmax), galaxies.variance
+        if variance is not None:
+            spectra = clustering_spectra(galaxies.survey.nz, z_edges, lmax)
+            spectra = spectra * np.square(self.window) if self.near else spectra
+            variance = without_clustering(variance, galaxies.share, sphere, spectra)
         self.plan = MockPlan(
-            Sphere(nside, lmax),
+            sphere,
             galaxies.survey,
             self.share,
             footprints=galaxies.footprints,
-            variance=galaxies.variance,
+            variance=variance,
             realisations=galaxies.realisations,
             window=None if self.near else self.window,
             steady_noise=True,
@@ -109,7 +114,7 @@ class Mocks(eqx.Module):
         shells_key, nz_key = jax.random.split(key)
         cosmo, rest = des_y3_cosmology(p), self.z_edges[self.near :]
         if len(rest) > 1:
-            model = lognormal_model(cosmo, rest, self.sphere, window=self.window)
+            model = shell_model(cosmo, rest, self.sphere, window=self.window)
             delta = jnp.concatenate([delta, draw_lognormal(shells_key, model, self.sphere)])
         return self._trace(nz_key, cosmo, delta, self.z_edges, p)
 
@@ -142,7 +147,7 @@ class Mocks(eqx.Module):
 
 @jax.jit
 def _model(mocks: Mocks, p: Parameters, power: PowerTable | None) -> LognormalModel:
-    return lognormal_model(des_y3_cosmology(p), mocks.z_edges, mocks.sphere, power=power)
+    return shell_model(des_y3_cosmology(p), mocks.z_edges, mocks.sphere, power=power)
 
 
 @jax.jit

@@ -26,7 +26,8 @@ class TrainedDes(Trained):
 
     def __init__(self, folder: str | Path) -> None:
         super().__init__(folder)
-        nside = math.isqrt(self.arrays["share"].size // 12)
+        self.share = self.arrays["share"]
+        nside = math.isqrt(self.share.size // 12)
         self.sphere = Sphere(nside, int(self.arrays["band_limit"]))
         self.summaries = Summaries(self.sphere, self.size(SIZES["quick"]), self.arrays, True)
         self.compressors = {n: Compressor.load(self.folder / f"compressor_{n}.npz") for n in PARTS}
@@ -52,7 +53,7 @@ class TrainedDes(Trained):
 
     def export(self, folder: Path, maps: io.CatalogueMaps) -> None:
         """Write `shear.fits`, and `spectra.sacc`, without the noise and the pixel window."""
-        share, gamma = self.arrays["share"], self.summaries.prepare(jnp.asarray(maps.gamma))
+        share, gamma = self.share, self.summaries.prepare(jnp.asarray(maps.gamma))
         io.write_map(folder / "shear.fits", gamma, spin=2, mask=share, partial=True)
         edges = self.summaries.spectra.bands.ell_edges
         plan = PseudoClPlan(self.sphere, share, edges, pixel_window=True)
