@@ -7,7 +7,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import require
+from jaxlens.geometry import Geometry
 from jaxlens.io import CatalogueMaps
+
+_MIRRORED_SIGMA = 3.5
 
 
 def _bin_axis(maps: CatalogueMaps) -> int:
@@ -61,4 +64,24 @@ def require_same_noise(maps: CatalogueMaps, share: np.ndarray, variance: Any) ->
         abs(change[worst]) <= seen.sum() ** -0.5,
         f"the noise variance of this catalogue differs by {change[worst]:+.1%} in bin {worst}, "
         + advice,
+    )
+
+
+def require_e_modes(gamma: Array, share: np.ndarray, geometry: Geometry) -> None:
+    """Refuse masked shear `(..., bin, *pixels)` whose mirror image is more like lensing.
+
+    Lensing has no B mode, and a wrong sign of one component turns half of its power into one.
+    """
+    mean = gamma.mean(-1 - len(geometry.pixel_shape))
+    power = abs(np.asarray(geometry.to_harmonic(jnp.stack([mean, mean.conj()]), 2, 0))) ** 2
+    excess = np.diff(power[..., 0, :] - power[..., 1, :], axis=0)[0]
+    excess /= np.maximum(power.sum((0, -2)), np.finfo(power.dtype).tiny)
+    ell, scores = np.asarray(geometry.ell), []
+    for highest in geometry.band_limit / np.array([1, 2, 4, 8]):
+        values = excess[..., ell <= highest]
+        scores.append(values.sum() * np.sqrt(np.mean(share > 0) / (np.sum(values**2) + 1e-30)))
+    require(
+        max(scores) < _MIRRORED_SIGMA,
+        f"this catalogue has fewer B modes with e2 negated, at {max(scores):.1f} sigma, so the "
+        "signs of its shapes are not those of its layout: check catalogue.convention",
     )

@@ -22,6 +22,13 @@ _RECIPES: dict[str, Any] = {
     "csst": (csst, csst.run_csst, report.table, csst.TrainedCsst),
     "des": (des, des.run_des, des.table, des.TrainedDes),
 }
+#: What the library's words mean on the command line.
+_HINTS = {
+    "max_gigabytes|memory_gb": "To need less, lower size.nside in the file of --config.",
+    "cosmology=": "Put parameters.csv or gower_street_runs.csv beside the runs, or set runs.table.",
+    r"differs in .*\bkey\b": "The key is that of --seed.",
+    r"differs in .*\b(noise|share|variance|seen)\b": "The catalogue or the mask has changed.",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -119,6 +126,10 @@ def _each_kind_once() -> Any:
     return show
 
 
+def _hint(message: str) -> str:
+    return "".join(f"\n{hint}" for words, hint in _HINTS.items() if re.search(words, message))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, or the given arguments."""
     parser = _parser()
@@ -134,7 +145,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             warnings.showwarning = _each_kind_once()
             text = _run(options, out) if running else _infer(options, out)
     except (OSError, ValueError, ConvergenceError) as error:
-        parser.exit(1, f"jaxlens: {error}\n")
+        parser.exit(1, f"jaxlens: {error}{_hint(str(error))}\n")
     if jax.process_index() == 0:
         print(f"\n{text}\n\nThe figures and results.json are in {out}")
 

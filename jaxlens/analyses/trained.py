@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array
+from tqdm.auto import tqdm
 
 from jaxlens import io, plot, storage
 from jaxlens._arrays import require
 from jaxlens.analyses import report
-from jaxlens.analyses.catalogue import require_same_noise
+from jaxlens.analyses.catalogue import require_e_modes, require_same_noise
 from jaxlens.analyses.job import RESULTS, Folder, Job
 from jaxlens.cosmology import RedshiftDistribution
 from jaxlens.inference import ConvergenceError
@@ -72,9 +73,11 @@ class Trained(abc.ABC):
     """The folder of a run whose configuration had a catalogue. Each recipe completes it.
 
     Attributes:
-        share: The weight of each pixel.
+        geometry: The pixels.
+        share: The weight of each.
     """
 
+    geometry: Any
     share: np.ndarray
 
     def __init__(self, folder: str | Path) -> None:
@@ -95,6 +98,10 @@ class Trained(abc.ABC):
         """A catalogue in the pixels of the analysis."""
 
     @abc.abstractmethod
+    def prepare(self, maps: io.CatalogueMaps) -> Array:
+        """The shear as it is measured: masked, and without its mean."""
+
+    @abc.abstractmethod
     def summarise(self, gamma: Any) -> dict[str, Any]:
         """The data of each posterior, for one observation."""
 
@@ -106,13 +113,16 @@ class Trained(abc.ABC):
     def export(self, folder: Path, maps: io.CatalogueMaps) -> None:
         """Write the measurements in other programs' formats."""
 
-    def infer(self, key: Array, files: Sequence[str | Path], out: str | Path) -> dict[str, Any]:
+    def infer(
+        self, key: Array, files: Sequence[str | Path], out: str | Path, *, progress: bool = True
+    ) -> dict[str, Any]:
         """Find the posterior of each summary of a catalogue.
 
         Args:
             key: Draws the samples.
             files: The catalogue, with the layout, footprint and depth of that in the training.
             out: A new or empty folder for the results.
+            progress: Whether to show a progress bar.
 
         Returns:
             The contents of its `results.json`.
@@ -122,11 +132,13 @@ class Trained(abc.ABC):
         self._require_repeatable()
         maps = self.read(files)
         require_same_noise(maps, self.share, self.arrays["variance"])
+        require_e_modes(self.prepare(maps), self.share, self.geometry)
 
         entries: dict[str, Any] = {}
         samples: dict[str, np.ndarray] = {}
         unconverged = []
-        for name, x in self.summarise(maps.gamma).items():
+        observed = self.summarise(maps.gamma).items()
+        for name, x in tqdm(observed, "sampling", unit="summary", disable=not progress):
             try:
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always", UserWarning)

@@ -100,7 +100,7 @@ def test_the_default_priors_are_the_papers():
 
 @pytest.mark.parametrize("catalogue", [KIDS, KIDS.replace("kids_1000", "des_y3") + "m = 0.01\n"])
 def test_another_catalogue_never_gets_the_calibration_of_des(write, catalogue):
-    with pytest.raises(ValueError, match=r"set survey\.m_sigma"):
+    with pytest.raises(ValueError, match=r"set survey\.m_sigma, survey\.dz_sigma"):
         des.Config.read(write(NZ + catalogue)).distributions(4)
     config = des.Config.read(write(NZ + "m_sigma = 0.02\ndz_sigma = 0\n" + catalogue))
     priors = config.distributions(4)

@@ -12,7 +12,7 @@ import jaxlens as jl
 from benchmarks import stand_ins
 from benchmarks.reference import catalogues
 from jaxlens.analyses import csst, des
-from jaxlens.analyses.catalogue import footprint, require_same_noise
+from jaxlens.analyses.catalogue import footprint, require_e_modes, require_same_noise
 from jaxlens.analyses.des.depth import clustering_spectra, without_clustering
 from jaxlens.analyses.des.design import Design
 from jaxlens.analyses.lightcone import shell_edges
@@ -75,6 +75,25 @@ def test_on_the_sphere(tmp_path):
         require_same_noise(real, footprint(real, 4), real.variance * 1.1)
     with pytest.raises(ValueError, match="pixels empty"):
         require_same_noise(real, np.roll(footprint(real, 4), 1), real.variance)
+
+
+@pytest.mark.parametrize("sphere", [True, False])
+def test_a_mirrored_catalogue_is_refused_and_noise_is_not(sphere):
+    geometry, survey = jl.Sphere(64) if sphere else jl.Patch((32, 32), 12.0), jl.des_y3_survey()
+    share = jl.des_like_mask(64) if sphere else np.asarray(jl.random_mask(KEY, geometry))
+    survey, z_edges = survey if sphere else jl.csst_survey(subsets=1), shell_edges(6, 3.6)
+    for key in jax.random.split(KEY, 5):
+        delta = jl.lognormal_shells(key, jl.Cosmology(), z_edges, geometry)
+        kappa = jl.born_convergence(jl.Cosmology(), delta, z_edges, survey.nz)
+        gamma = jl.shear_from_convergence(kappa, geometry)
+        noisy, noise = (
+            jl.add_shape_noise(jax.random.fold_in(key, 9), x, survey, geometry) * share[None]
+            for x in (gamma, 0 * gamma)
+        )
+        require_e_modes(noisy, share, geometry)
+        require_e_modes(noise, share, geometry)
+        with pytest.raises(ValueError, match=r"check catalogue\.convention"):
+            require_e_modes(-noisy.conj(), share, geometry)
 
 
 def test_the_noise_of_a_mock_is_as_clustered_as_the_catalogues():

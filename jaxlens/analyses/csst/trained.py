@@ -32,13 +32,18 @@ class TrainedCsst(Trained):
         self.share, self.seen = arrays["seen"], jnp.asarray(arrays["seen"])
         pixels = self.share.shape[-1]
         survey = Survey(self.nz, arrays["density"], arrays["sigma_e"], arrays["bins"].item())
-        observer = Observer(Patch((pixels, pixels), CROP_ARCMIN / pixels), survey, True)
+        self.geometry = Patch((pixels, pixels), CROP_ARCMIN / pixels)
+        observer = Observer(self.geometry, survey, True)
         self.observer = eqx.tree_at(lambda x: x.modes.weights, observer, arrays["modes"])
 
     def read(self, files: Sequence[str | Path]) -> io.CatalogueMaps:
         """A catalogue on the four blocks of the analysis."""
-        place = {"patch": self.observer.crop, "centres_deg": self.keys["centres_deg"]}
+        place = {"patch": self.geometry, "centres_deg": self.keys["centres_deg"]}
         return io.read_catalogue(files, self.layout, **place)
+
+    def prepare(self, maps: io.CatalogueMaps) -> Array:
+        """The shear as it is measured: masked, and without its mean."""
+        return self.observer.masked(jnp.asarray(maps.gamma), self.seen)
 
     def summarise(self, gamma: Any) -> dict[str, Any]:
         """The five summaries of maps `(block, slice, ny, nx)`."""
@@ -55,6 +60,5 @@ class TrainedCsst(Trained):
     def export(self, folder: Path, maps: io.CatalogueMaps) -> None:
         """Write `xi.sacc`: the correlations of the unsmoothed slices, pooled over the blocks."""
         plan = self.observer.summaries.correlations
-        gamma = self.observer.masked(jnp.asarray(maps.gamma), self.seen)
-        xi = shear_correlation(gamma, plan, self.seen[:, None]).pool()
+        xi = shear_correlation(self.prepare(maps), plan, self.seen[:, None]).pool()
         io.write_sacc(folder / "xi.sacc", xi, plan, self.nz)

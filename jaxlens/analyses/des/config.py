@@ -46,14 +46,12 @@ class Sources(config.Sources):
     m_sigma: PerBin | None = None
     dz_sigma: PerBin | None = None
 
-    def per_bin(self, name: str, bins: int, default: Any) -> np.ndarray:
-        """The value of a key for each bin. Without a default it is required."""
-        value = getattr(self, name)
-        require(
-            value is not None or default is not None,
-            f"set survey.{name}: the values of DES Year 3 are only for its own four bins",
-        )
-        return per_bin(f"survey.{name}", default if value is None else np.squeeze(value), bins)
+    def per_bin(self, bins: int, defaults: dict[str, Any]) -> list[np.ndarray]:
+        """The values of some keys for each bin. One whose default is None is required."""
+        values = {name: getattr(self, name) or default for name, default in defaults.items()}
+        absent = ", ".join(f"survey.{name}" for name, value in values.items() if value is None)
+        require(not absent, f"set {absent}: the values of DES Year 3 are only for its own bins")
+        return [per_bin(f"survey.{name}", np.squeeze(x), bins) for name, x in values.items()]
 
 
 class Runs(config.Runs):
@@ -91,14 +89,13 @@ class Config(config.Config):
         survey = self.survey
         removed = self.catalogue is not None and np.any(np.array(self.catalogue.columns().m) != 0)
         unbiased = 0.0 if removed or self.catalogue is None else None
-        m_mean = survey.per_bin("m_mean", bins, published("m", "loc") or unbiased)
+        defaults = {"m_mean": published("m", "loc") or unbiased, "m_sigma": published("m", "scale")}
+        defaults["dz_sigma"] = 0.0 if survey.realisations else published("dz", "scale")
+        m_mean, m_sigma, dz_sigma = survey.per_bin(bins, defaults)
         require(
             not (removed and m_mean.any()),
             "the catalogue's layout removes its m already: remove survey.m_mean, or set m = 0",
         )
-        m_sigma = survey.per_bin("m_sigma", bins, published("m", "scale"))
-        shifts = 0.0 if survey.realisations else published("dz", "scale")
-        dz_sigma = survey.per_bin("dz_sigma", bins, shifts)
         require(abs(m_mean) <= 0.3, "survey.m_mean must lie within [-0.3, 0.3]")
         for stem, means, widths in ("m", m_mean, m_sigma), ("dz", 0 * m_mean, dz_sigma):
             require((widths >= 0) & (widths <= 0.1), f"survey.{stem}_sigma must lie in [0, 0.1]")

@@ -39,10 +39,10 @@ def read_galaxies(config: Config, nside: int, z_max: float | None) -> Galaxies:
     share = None if keys.mask is None else io.read_mask(keys.mask, nside)
     if config.catalogue is None:
         share = des_like_mask(nside) if share is None else share
-        density, sigma_e = (
-            keys.per_bin(name, bins, np.asarray(getattr(des, name)) if bins == 4 else None)
-            for name in ("density_arcmin2", "sigma_e")
-        )
+        defaults = {
+            n: getattr(des, n) if bins == 4 else None for n in ("density_arcmin2", "sigma_e")
+        }
+        density, sigma_e = keys.per_bin(bins, defaults)
     else:
         maps = io.read_catalogue(config.catalogue.files, config.catalogue.columns(), nside=nside)
         seen, variance = footprint(maps, bins), maps.variance

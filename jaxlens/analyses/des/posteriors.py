@@ -99,6 +99,7 @@ def fit_combination(
         baseline=baseline,
         systematics=x,
     ).unblind()  # The sky is simulated, so there is nothing to stay blind to.
+    validation = dataclasses.replace(validation, samples=chains.pooled)
 
     aligned = aligned if densities[1] is None else aligned.with_prior(densities[1])
     rows = held_out.table(ALIGNMENT_NAMES), data("tests", ALIGNMENT_NAMES)

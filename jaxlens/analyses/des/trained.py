@@ -28,13 +28,17 @@ class TrainedDes(Trained):
         super().__init__(folder)
         self.share = self.arrays["share"]
         nside = math.isqrt(self.share.size // 12)
-        self.sphere = Sphere(nside, int(self.arrays["band_limit"]))
-        self.summaries = Summaries(self.sphere, self.size(SIZES["quick"]), self.arrays, True)
+        self.geometry = Sphere(nside, int(self.arrays["band_limit"]))
+        self.summaries = Summaries(self.geometry, self.size(SIZES["quick"]), self.arrays, True)
         self.compressors = {n: Compressor.load(self.folder / f"compressor_{n}.npz") for n in PARTS}
 
     def read(self, files: Sequence[str | Path]) -> io.CatalogueMaps:
         """A catalogue in the HEALPix pixels of the analysis."""
-        return io.read_catalogue(files, self.layout, nside=self.sphere.nside)
+        return io.read_catalogue(files, self.layout, nside=self.geometry.nside)
+
+    def prepare(self, maps: io.CatalogueMaps) -> Array:
+        """The shear as it is measured: masked, and without its mean."""
+        return self.summaries.prepare(jnp.asarray(maps.gamma))
 
     def summarise(self, gamma: Any) -> dict[str, Any]:
         """The data of each combination, for maps `(bin, npix)`."""
@@ -53,9 +57,9 @@ class TrainedDes(Trained):
 
     def export(self, folder: Path, maps: io.CatalogueMaps) -> None:
         """Write `shear.fits`, and `spectra.sacc`, without the noise and the pixel window."""
-        share, gamma = self.share, self.summaries.prepare(jnp.asarray(maps.gamma))
+        share, gamma = self.share, self.prepare(maps)
         io.write_map(folder / "shear.fits", gamma, spin=2, mask=share, partial=True)
         edges = self.summaries.spectra.bands.ell_edges
-        plan = PseudoClPlan(self.sphere, share, edges, pixel_window=True)
+        plan = PseudoClPlan(self.geometry, share, edges, pixel_window=True)
         spectra = pseudo_cl(gamma, plan, 0, noise_variance=maps.variance)
         io.write_sacc(folder / "spectra.sacc", spectra, plan, self.nz)
