@@ -12,9 +12,12 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 
+import jaxlens as jl
 from benchmarks import stand_ins
+from jaxlens.analyses import des
 
 NSIDE = 32
 #: Each run then gets two draws of four footprints, however many runs there are.
@@ -72,6 +75,26 @@ def job(folder, layout, count):
         print(*(f"{x:.3f}" for x in scores), entry["failed"], entry["undecided"], flush=True)
 
 
+def other_skies(folder, name, skies=48):
+    """The posteriors of Cl for more skies like the catalogue's, from averaged fine maps."""
+    trained, rng = des.TrainedDes(folder / f"{name}_trained"), np.random.default_rng(0)
+    sigma = jl.io.CatalogueMaps.load(folder / f"{name}_posterior" / "maps.npz").variance ** 0.5
+    fine, plan = jl.Sphere(4 * NSIDE), jl.RegridPlan(4 * NSIDE, NSIDE)
+
+    def summary(seed):
+        kappa = stand_ins.convergence(seed, fine, trained.nz) * stand_ins.DES_GAIN[:, None]
+        gamma = jl.regrid_maps(jl.shear_from_convergence(kappa, fine, 0), plan, spin=2)
+        noise = sigma * (rng.normal(size=sigma.shape) + 1j * rng.normal(size=sigma.shape))
+        return trained.summarise(gamma + noise.astype(np.complex64))["cl"][:3]
+
+    posterior = jl.LikelihoodPosterior.load(trained.folder / "likelihood_cl.npz")
+    x = np.array([summary(seed) for seed in range(1, skies + 1)])
+    S8 = np.asarray(posterior.sample(jax.random.key(0), x, 500))[..., 1]
+    means, errors = S8.mean(1), S8.std(1)
+    print(f"{name}: {skies} other skies give S8 = {means.mean():.3f}, with a scatter of", end=" ")
+    print(f"{means.std():.3f} and a mean error of {errors.mean():.3f}")
+
+
 def main(folder, jobs):
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "survey.toml").exists():
@@ -80,6 +103,8 @@ def main(folder, jobs):
     print(f"The catalogue's sky has {stand_ins.TRUTH}")
     for layout, count in (name.split(":") for name in jobs):
         job(folder, layout, int(count))
+        if layout == "cosmogrid":
+            other_skies(folder, f"{layout}_{count}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from benchmarks.reference import catalogues, layouts
 #: The cosmology of the catalogues; S8 is 0.78.
 TRUTH = {"Omega_m": 0.32, "sigma8": 0.7552, "w0": -0.85}
 CENTRES_DEG = [[36.8, -3.2], [43.2, -3.2], [36.8, 3.2], [43.2, 3.2]]
+#: 1 + m of each bin.
+DES_GAIN = 1 + np.array([jl.des_y3_priors()[f"m_{i}"].loc for i in range(1, 5)])
 
 _SHELLS, _PARTICLES = 14, 4000
 
@@ -46,7 +48,7 @@ def write_runs(folder, layout, count, nside, seed=0, **options):
     return layouts.write_suite(folder, layout, map(run, range(count)), **options)
 
 
-def _convergence(seed, geometry, nz):
+def convergence(seed, geometry, nz):
     """Born convergence of each bin, with matter as deep as the galaxies."""
     cosmo, z_edges = jl.Cosmology(**TRUTH), np.append(_edges(TRUTH["Omega_m"]), [2.3, 2.9, 3.7])
     delta = jl.lognormal_shells(jax.random.key(seed), cosmo, z_edges, geometry)
@@ -68,7 +70,7 @@ def _write_nz(path, nz):
 def write_des_survey(folder, galaxies, nside=128, seed=0):
     """`catalogue.h5` in the layout of DES Year 3, `nz.txt` and `survey.toml`, which is returned."""
     folder, rng, survey = Path(folder), np.random.default_rng(seed), jl.des_y3_survey()
-    kappa = np.asarray(_convergence(seed, jl.Sphere(nside, spins=(0,)), survey.nz), float)
+    kappa = np.asarray(convergence(seed, jl.Sphere(nside, spins=(0,)), survey.nz), float)
     ell, lmax = np.arange(2 * nside + 1), 2 * nside
     factor = np.sqrt(np.maximum((ell + 2) * (ell - 1), 0) / np.maximum(ell * (ell + 1), 1))
     modes = [hp.almxfl(hp.map2alm(maps, lmax), factor) for maps in kappa]
@@ -81,9 +83,8 @@ def write_des_survey(folder, galaxies, nside=128, seed=0):
     ra, dec = hp.pix2ang(32 * nside, fine, nest=True, lonlat=True)
     bins, weight = rng.integers(4, size=galaxies), rng.uniform(0.5, 1.5, galaxies)
     q, u = q_and_u[bins, :, hp.nest2ring(2 * nside, fine // 256)].T
-    gain = 1 + np.array([jl.des_y3_priors()[f"m_{i}"].loc for i in range(1, 5)])[bins]
     area = len(inside) * hp.nside2pixarea(2 * nside, degrees=True)
-    e1, e2 = _shapes(rng, gain * np.stack([-q, u]), survey, area, bins, weight)
+    e1, e2 = _shapes(rng, DES_GAIN[bins] * np.stack([-q, u]), survey, area, bins, weight)
     catalogues.write_des_y3(folder / "catalogue.h5", ra, dec, e1, e2, weight, bins)
     _write_nz(folder / "nz.txt", survey.nz)
     (folder / "survey.toml").write_text(
@@ -98,7 +99,7 @@ def write_csst_survey(folder, galaxies, pixels=512, seed=0):
     folder, rng, side = Path(folder), np.random.default_rng(seed), 25.6
     survey = jl.csst_survey(subsets=2, z=np.linspace(0.05, 3.65, 37))
     field = jl.Patch((pixels, pixels), 60 * side / pixels)
-    gamma = np.asarray(jl.shear_from_convergence(_convergence(seed, field, survey.nz), field))
+    gamma = np.asarray(jl.shear_from_convergence(convergence(seed, field, survey.nz), field))
 
     x, y = rng.uniform(-6.5, 6.5, (2, galaxies))
     x, y = (c[np.hypot(x - 2, y + 3) > 1] for c in (x, y))
