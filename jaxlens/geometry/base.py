@@ -13,10 +13,10 @@ from jaxlens._arrays import Values, as_floating
 ARCMIN = math.pi / 10800
 
 
-def check_spin(spin: Any) -> None:
-    """Refuse any spin but those of scalars and of shear."""
-    if spin not in (0, 2):
-        raise ValueError(f"spin must be 0 or 2, not {spin}")
+def check_spin(spin: Any, *, vectors: bool = False) -> None:
+    """Refuse any spin but those of scalars and of shear, and of `vectors` if they are allowed."""
+    if spin not in ((0, 1, 2) if vectors else (0, 2)):
+        raise ValueError(f"spin must be {'0, 1' if vectors else '0'} or 2, not {spin}")
 
 
 def require_spin(maps: Any, spin: Any) -> None:
@@ -73,11 +73,11 @@ class Geometry(eqx.Module):
     def to_harmonic(
         self, maps: Array, spin: int = 0, iterations: int | None = None
     ) -> Complex[Array, "..."]:
-        """Analyse real maps into `(..., modes)`, or shear into `(..., 2, modes)`: E, B."""
+        """Analyse real maps into `(..., modes)`, or others into `(..., 2, modes)`: E, B."""
 
     @abc.abstractmethod
     def from_harmonic(self, modes: Array, spin: int = 0) -> Inexact[Array, "..."]:
-        """Synthesise maps. For spin 2, `(..., 1, modes)` is a pure E mode."""
+        """Synthesise maps. For spins 1 and 2, `(..., 1, modes)` is a pure E mode."""
 
     @abc.abstractmethod
     def white_modes(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Complex[Array, "..."]:
@@ -106,7 +106,7 @@ class Geometry(eqx.Module):
         Args:
             name: The argument's name, for the message.
             maps: The argument.
-            spin: 0 demands real maps and 2 complex ones.
+            spin: 0 demands real maps and 1 or 2 complex ones.
         """
         array = as_floating(name, maps)
         if array.shape[-len(self.pixel_shape) :] != self.pixel_shape:
@@ -114,6 +114,8 @@ class Geometry(eqx.Module):
                 f"{name} has shape {array.shape}, but maps on this "
                 f"{type(self).__name__} end in {self.pixel_shape}"
             )
+        if spin == 1 and array.dtype.kind != "c":
+            raise ValueError(f"{name} must be complex for spin 1, but is {array.dtype}")
         if spin == 2 and array.dtype.kind != "c":
             raise ValueError(f"{name} must be complex, g1 + 1j * g2, but is {array.dtype}")
         if spin == 0 and array.dtype.kind == "c":

@@ -17,14 +17,17 @@ def alm_to_map(alm: Values, sky: Geometry, spin: Any = 0) -> Inexact[Array, "...
 
     Args:
         alm: `(..., nalm)` in healpy's packed layout, or `(..., 2, nalm)` holding E
-            and B for spin 2.
+            and B for spins 1 and 2.
         sky: The geometry. On a `Patch` the coefficients are its Fourier modes.
-        spin: 0 or 2.
+        spin: 0, 1 or 2. Spin 1 needs a `Patch` or `Sphere(..., spins=(0, 1))`.
 
     Returns:
-        Real maps, or for spin 2 complex ones: healpy's Q + iU.
+        Real maps, or for spins 1 and 2 complex ones: Q + iU of healpy's `alm2map_spin`.
+        For spin 1, E = sqrt(l (l + 1)) f_lm gives the gradient of f,
+        d/dtheta + i d/dphi / sin(theta). On a `Patch`, E = l f gives d/dx + i d/dy, if the
+        Nyquist row and column are zero.
     """
-    check_spin(spin)
+    check_spin(spin, vectors=True)
     alm = as_floating("alm", alm)
     expected = ((2,) if spin else ()) + jax.eval_shape(lambda g: g.ell, sky).shape
     if alm.shape[-len(expected) :] != expected:
@@ -47,9 +50,9 @@ def map_to_alm(
     """Analyse maps into harmonic coefficients.
 
     Args:
-        maps: Real maps, or for spin 2 complex ones, in RING order.
+        maps: Real maps, or for spins 1 and 2 complex ones, in RING order.
         sky: The geometry. On a `Patch` the coefficients are its Fourier modes.
-        spin: 0 or 2.
+        spin: 0, 1 or 2. Spin 1 needs a `Patch` or `Sphere(..., spins=(0, 1))`.
         iterations: Jacobi steps on the sphere, as healpy's `iter`. The default, 5,
             recovers a band-limited map to 1e-4 at lmax = 2 nside; 0 is plain
             quadrature. Each step costs two more transforms.
@@ -57,7 +60,7 @@ def map_to_alm(
     Returns:
         `(..., nalm)`, or `(..., 2, nalm)` holding E and B.
     """
-    check_spin(spin)
+    check_spin(spin, vectors=True)
     maps = sky.as_maps("maps", maps, spin=int(spin))
     require_good_pixels("maps", maps)
     return _analyse(maps, sky, int(spin), iterations)

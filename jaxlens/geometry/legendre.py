@@ -32,7 +32,7 @@ class BlockShape:
         theta: Colatitude of each ring.
         m: The orders.
         depth: Degrees of each parity per order, counted down from the band limit.
-        spin: 0 or 2.
+        spin: 0, 1 or 2.
         lmax: The band limit.
     """
 
@@ -55,7 +55,7 @@ class BlockShape:
     @property
     def helicities(self) -> np.ndarray:
         """The second index of Wigner's d for each function, shaped `(function, 1)`."""
-        return np.array([[-2], [2]] if self.spin else [[0]])
+        return np.array([[-self.spin], [self.spin]] if self.spin else [[0]])
 
     def numbers(self, *, stored: bool) -> int:
         """How many numbers the block keeps."""
@@ -120,7 +120,7 @@ def recurrence_coefficients(shape: BlockShape, ell: np.ndarray) -> np.ndarray:
 
 
 def _odd_signs(functions: int) -> np.ndarray:
-    """Spin -2 in the north is spin +2 in the south, but for this sign at odd l + m."""
+    """Spin -s in the north is spin +s in the south, but for this sign at odd l + m."""
     return np.array([[1.0], [-1.0]])[:functions]
 
 
@@ -132,8 +132,8 @@ def _lowest_degree(shape: BlockShape) -> tuple[np.ndarray, np.ndarray]:
     binomial = log_gamma(mu + nu + 1) - log_gamma(mu + 1) - log_gamma(nu + 1)
     log2 = (binomial + np.log((mu + nu + 1) / (4 * np.pi))) / (2 * np.log(2))
     log2 = log2 + mu * np.log2(np.sin(shape.theta / 2)) + nu * np.log2(np.cos(shape.theta / 2))
-    # The extra sign for spin 2 is that of Q + iU = -sum (E + iB) 2Y_lm.
-    sign = np.where(n >= m, 1, (-1) ** mu) * (-1 if shape.spin else 1)
+    # The extra sign is that of Q + iU = -sum (E + iB) sY_lm, where sY_lm holds (-1)^s.
+    sign = np.where(n >= m, 1, (-1) ** mu) * (-1 if shape.spin == 2 else 1)
     exponent = np.floor(log2)
     return sign * np.exp2(log2 - exponent), exponent.astype(np.int32)
 

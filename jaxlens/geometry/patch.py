@@ -98,7 +98,7 @@ class Patch(Geometry):
         if spin == 0:
             return self._half_plane(jnp.fft.rfft2(maps)) * self._scale
         plane = jnp.fft.fft2(maps)
-        plane *= jnp.broadcast_to(self.spin_phase.conj().astype(plane.dtype), plane.shape)
+        plane *= jnp.broadcast_to(self._phase(spin).conj().astype(plane.dtype), plane.shape)
         mirror = jnp.roll(plane[..., ::-1, ::-1], (1, 1), (-2, -1)).conj()
         e_and_b = jnp.stack([plane + mirror, 1j * (mirror - plane)], axis=-3)
         return self._half_plane(e_and_b) * (self._scale / 2)
@@ -114,7 +114,7 @@ class Patch(Geometry):
         plane = both[..., 0, :, :]
         if both.shape[-3] == 2:
             plane += 1j * both[..., 1, :, :]
-        phase = jnp.broadcast_to(self.spin_phase.astype(plane.dtype), plane.shape)
+        phase = jnp.broadcast_to(self._phase(spin).astype(plane.dtype), plane.shape)
         return jnp.fft.ifft2(plane * phase)
 
     def white_modes(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Complex[Array, "..."]:
@@ -141,6 +141,15 @@ class Patch(Geometry):
     def spectrum_from_correlation(self, correlation: Array) -> Float[Array, "..."]:
         """Invert `correlation_from_spectrum`."""
         return self._cosine_sums(correlation) * self.pixel_area_sr
+
+    def _phase(self, spin: int) -> Array:
+        """What multiplies E + iB: `spin_phase`, or i exp(i phi) for the gradient."""
+        if spin == 2:
+            return self.spin_phase
+        ell_y, ell_x = self.wavevectors
+        mean = (ell_y == 0) & (ell_x == 0)
+        norm = jnp.where(mean, 1, jnp.sqrt(ell_x**2 + ell_y**2))
+        return jax.lax.complex(jnp.where(mean, 1, -ell_y / norm), ell_x / norm)
 
     @property
     def _quadrant(self) -> tuple[int, int]:

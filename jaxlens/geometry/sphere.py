@@ -32,7 +32,7 @@ class Sphere(Spherical):
         nside: The resolution; it need not be a power of two.
         lmax: The band limit: 2 nside by default, and at most 3 nside - 1. Analysis
             does not invert synthesis accurately much above 2 nside.
-        spins: Which of 0 and 2 to prepare.
+        spins: Which of 0, 1 and 2 to prepare.
         dtype: The precision of the tables. "float64" needs JAX's 64-bit mode. A
             transform's result has the lower of this and its input's precision.
         memory_gb: The most that the Legendre tables may take; spin 2 is served
@@ -61,7 +61,7 @@ class Sphere(Spherical):
         self.lmax = lmax = whole_number(
             "lmax", 2 * nside if lmax is None else lmax, 0, 3 * nside - 1
         )
-        spins, dtype = as_spins(spins), as_precision(dtype)
+        spins, dtype = as_spins(spins, (0, 1, 2)), as_precision(dtype)
         with jax.ensure_compile_time_eval():
             self.zones = _build_zones(nside, lmax, spins, dtype, memory_gb)
             self.layout = Layout(lmax)
@@ -83,7 +83,7 @@ class Sphere(Spherical):
         """Analyse maps by quadrature and then Jacobi iteration, as healpy does."""
         steps = DEFAULT_ITERATIONS if iterations is None else iterations
         steps = whole_number("iterations", steps, 0, 1000)
-        fields = 1 + spin // 2
+        fields = 2 if spin else 1
         flat = maps.reshape(-1, *self.pixel_shape)
         # The adjoint counts each m > 0 twice, once for -m.
         weights = jnp.where(self._m_is_zero, 1.0, 0.5)[None, None] * self.pixel_area_sr
@@ -157,5 +157,5 @@ def _build_zones(
         for (spin, ring), group in zip(zones, shapes, strict=True):
             mmax = legendre.highest_order(group[0].theta, lmax, dtype)
             blocks = (legendre.LegendreBlock(s.depth, *jax.device_put(next(tables))) for s in group)
-            built[spin] += (Zone(rings.build_rings(nside, ring, mmax, dtype), tuple(blocks)),)
+            built[spin] += (Zone(rings.build_rings(nside, ring, mmax, dtype), tuple(blocks), spin),)
     return built

@@ -105,7 +105,7 @@ def transform(
         zones: The tables for this spin.
         layout: The arrangement of the coefficients.
         adjoint: Which way to go.
-        spin: 0 or 2.
+        spin: 0, 1 or 2.
         sizes: The number of fields (2 for E and B, else 1), lmax and npix.
     """
     tables, tree = jax.tree.flatten((zones, layout))

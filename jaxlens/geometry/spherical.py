@@ -90,10 +90,10 @@ class Spherical(Geometry):
         )
 
 
-def as_spins(spins: Any) -> list[int]:
+def as_spins(spins: Any, known: tuple[int, ...] = (0, 2)) -> list[int]:
     """Check which spins to prepare, and put the highest first."""
-    if np.ndim(spins) != 1 or not set(spins) <= {0, 2}:
-        raise ValueError(f"spins must be a sequence that holds only 0 and 2, not {spins}")
+    if np.ndim(spins) != 1 or not set(spins) <= set(known):
+        raise ValueError(f"spins must be a sequence drawn from {known}, not {spins}")
     return sorted(set(spins), reverse=True)
 
 

@@ -1,9 +1,10 @@
 """The HEALPix transform on one zone of rings: Legendre sums, then Fourier sums.
 
-Every ring becomes a complex signal with orders of both signs. For spin 2 it is
+Every ring becomes a complex signal with orders of both signs. For spins 1 and 2 it is
 Q + iU. For spin 0 its real and imaginary parts are those that are even and odd
 about the equator. In either case the Legendre step yields two sums, u and v:
-order +m is u + v, and order -m is the conjugate of u - v in the other hemisphere.
+order +m is u + v, and order -m is the conjugate of u - v in the other hemisphere,
+times (-1)^spin.
 """
 
 from collections.abc import Callable
@@ -65,6 +66,7 @@ class Zone(eqx.Module):
 
     rings: Rings
     blocks: tuple[LegendreBlock, ...]
+    spin: int = eqx.field(static=True)
 
     def synthesize(self, rectangles: list[Array], maps: Array, *, cpu: bool) -> Array:
         """Write this zone's pixels into `(map, npix)`."""
@@ -77,7 +79,7 @@ class Zone(eqx.Module):
 
         sums = fenced(over_degrees, rectangles, maps[0, 0] if cpu else None)[: rings.mmax + 1]
         u, v = jnp.unstack(sums.reshape(len(sums), 2, 2, batch, -1, count), axis=1)
-        orders = rings.fold(jnp.concatenate([(u + v)[::-1], _mirror(u - v)[1:]]))
+        orders = rings.fold(jnp.concatenate([(u + v)[::-1], _mirror(u - v, self.spin)[1:]]))
         # With an odd length, the strides of the transposition do not collide in the cache.
         orders = pad_axis(orders, 4, count | cpu)
 
@@ -116,7 +118,8 @@ class Zone(eqx.Module):
         orders = fenced(lambda x: jax.lax.map(over_pixels, x), groups, after)
         orders = rings.unfold(jnp.moveaxis(orders, 0, 2).reshape(kept, 2, batch, -1, count))
         plus = orders[rings.mmax :: -1, None]
-        minus = _mirror(jnp.pad(orders[rings.mmax + 1 :], [(1, 0)] + [(0, 0)] * 4))[:, None]
+        minus = jnp.pad(orders[rings.mmax + 1 :], [(1, 0)] + [(0, 0)] * 4)
+        minus = _mirror(minus, self.spin)[:, None]
         start, rectangles = 0, list(rectangles)
         for i, block in enumerate(self.blocks):
             size = len(block.values)
@@ -137,6 +140,6 @@ def _signs(like: Array, axis: int) -> Array:
     return jnp.array([1, -1], like.dtype).reshape([2 if i == axis else 1 for i in range(like.ndim)])
 
 
-def _mirror(sums: Array) -> Array:
+def _mirror(sums: Array, spin: int) -> Array:
     """Conjugate `(m, re/im, map, hemisphere, ring)` and swap the hemispheres."""
-    return sums[:, :, :, ::-1] * _signs(sums, 1)
+    return sums[:, :, :, ::-1] * (_signs(sums, 1) * (-1) ** spin)

@@ -91,6 +91,35 @@ def test_dipole_in_closed_form(sky):
     np.testing.assert_allclose(jl.map_to_alm(cos_theta, sky)[1], np.sqrt(4 * np.pi / 3), 1e-5)
 
 
+@pytest.mark.parametrize(("nside", "lmax", "memory_gb"), [(7, 20, 1), (32, 64, 0.0006)])
+def test_spin_one_matches_healpy(nside, lmax, memory_gb):
+    sky = jl.Sphere(nside, lmax, spins=(1,), memory_gb=memory_gb)
+    alm = random_alm(lmax)[[0, 1]] * (np.asarray(sky.degree) > 0)
+    q, u = hp.alm2map_spin(list(alm), nside, 1, lmax)
+    assert peak_error(jl.alm_to_map(alm, sky, spin=1), q + 1j * u) < 1e-5
+    expected = np.array(hp.map2alm_spin([q, u], 1, lmax))
+    assert peak_error(jl.map_to_alm(q + 1j * u, sky, spin=1, iterations=0), expected) < 1e-5
+
+
+def test_spin_one_is_the_gradient():
+    sky, (theta, phi) = jl.Sphere(8, spins=(0, 1)), hp.pix2ang(8, np.arange(768))
+    sine, cosine = np.sin(theta), np.cos(theta)
+    field = cosine + sine * cosine * np.sin(phi)
+    gradient = -sine + np.cos(2 * theta) * np.sin(phi) + 1j * cosine * np.cos(phi)
+    e_mode = jl.map_to_alm(field, sky) * jnp.sqrt(sky.ell * (sky.ell + 1))
+    assert peak_error(jl.alm_to_map(jnp.stack([e_mode, 0 * e_mode]), sky, 1), gradient) < 1e-4
+
+
+def test_spin_one_is_the_gradient_on_a_patch():
+    patch, (y, x) = jl.Patch((12, 9), 60.0), np.radians(np.indices((12, 9)))
+    ell_y, ell_x = 2 * 360 / 12, -3 * 360 / 9
+    phase = ell_x * x + ell_y * y
+    e_mode = jl.map_to_alm(np.sin(phase), patch) * patch.ell
+    modes, gradient = np.stack([e_mode, 0 * e_mode]), (ell_x + 1j * ell_y) * np.cos(phase)
+    assert peak_error(jl.alm_to_map(modes, patch, 1), gradient) < 1e-5
+    assert peak_error(jl.map_to_alm(gradient, patch, 1), modes) < 1e-5
+
+
 def test_leading_axes_and_vmap_batch_alike(sky):
     alm = np.stack([random_alm(16, seed)[1:] for seed in range(6)]).reshape(2, 3, 2, -1)
     expected = [hp.alm2map_spin(list(a), 8, 2, 16) for a in alm.reshape(6, 2, -1)]
@@ -165,14 +194,16 @@ def test_white_modes_have_unit_power(sky):
         (lambda s: jl.Sphere(0), "nside must be an integer"),
         (lambda s: jl.Sphere(8.5), "nside must be an integer"),
         (lambda s: jl.Sphere(8, 24), "lmax must be an integer from 0 to 23"),
-        (lambda s: jl.Sphere(8, spins=(1,)), "spins must be a sequence"),
+        (lambda s: jl.Sphere(8, spins=(3,)), "spins must be a sequence"),
         (lambda s: jl.Sphere(8, dtype="float64"), "32-bit mode"),
         (lambda s: jl.Sphere(4096), "needs at least .* GB"),
         (lambda s: jl.map_to_alm(np.ones(100), s), "maps has shape .* no HEALPix size"),
         (lambda s: jl.map_to_alm(np.ones(192), s), r"maps has shape \(192,\).*768"),
         (lambda s: jl.map_to_alm(np.ones(768), s, spin=2), "maps must be complex"),
         (lambda s: jl.map_to_alm(np.ones(768, complex), s), "maps is complex"),
-        (lambda s: jl.map_to_alm(np.ones(768), s, spin=1), "spin must be 0 or 2"),
+        (lambda s: jl.map_to_alm(np.ones(768), s, spin=3), "spin must be 0, 1 or 2"),
+        (lambda s: jl.map_to_alm(np.ones(768), s, spin=1), "must be complex for spin 1"),
+        (lambda s: jl.map_to_alm(np.ones(768, complex), s, spin=1), "spin 1 is needed"),
         (lambda s: jl.map_to_alm(np.ones(768), s, iterations=-1), "iterations must be"),
         (lambda s: jl.alm_to_map(np.ones(5), s), r"alm has shape \(5,\).*153"),
         (lambda s: jl.alm_to_map(np.ones(153), s, spin=2), r"\(2, 153\)"),
