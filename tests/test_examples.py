@@ -46,6 +46,13 @@ def test_born_convergence_of_nbody_shells_matches_limber(data_dir):
     np.testing.assert_allclose(ratios, 1, atol=0.05)
 
 
+@pytest.mark.recipe
+def test_raytrace():
+    rays, born = runpy.run_path(str(EXAMPLES / "raytrace.py"))["main"](32)
+    assert 1e-4 < np.std(rays.kappa - born) / np.std(born) < 0.1
+    assert 0 < np.std(rays.omega) < np.std(rays.kappa - born)
+
+
 def test_importing_changes_no_setting_and_loads_no_optional_weight():
     script = """
 import sys, jax, flax.nnx, equinox

@@ -39,7 +39,8 @@ def mock_shear(
 
         (1 + m) sum n (1 + b delta) (gamma + gamma_IA) / N  +  noise / sqrt(N)
 
-    Lensing is in the Born approximation, and gamma_IA is that of `alignment_amplitude`.
+    Lensing is in the Born approximation, unless the plan has `multiplane=True`, and
+    gamma_IA is that of `alignment_amplitude`.
     N is kept above 0.05, which linear bias breaks only in the deepest voids. In the
     terms with delta or gamma_IA, the galaxies of each node of n(z) are spread over its
     cell, unless that is wider than 0.15 (1 + z), when the node is a source plane.

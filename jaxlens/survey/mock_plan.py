@@ -13,6 +13,7 @@ from jaxlens._arrays import Values, as_floating, require
 from jaxlens.cosmology import RedshiftDistribution
 from jaxlens.geometry import Geometry
 from jaxlens.geometry._weights import as_one_mask
+from jaxlens.geometry.sightlines import require_sightlines
 from jaxlens.simulate.gaussian import as_spectra
 from jaxlens.survey.copies import Footprints
 from jaxlens.survey.shapes import ShapeCatalogue
@@ -44,6 +45,11 @@ class MockPlan(eqx.Module):
             overall level alone. Voids are noisier, so at 7 arcmin the level otherwise rises
             by several per cent with b sigma8. A network would learn sigma8 from that, which
             real galaxies, whose shape dispersion is not known so well, do not allow.
+        multiplane: Whether the shear of lensing comes from rays traced as in `raytrace`, in
+            place of the Born approximation. Its terms with and without source clustering
+            both change. The rest stays first order: the sources' overdensity and alignments
+            are those at the undeflected pixel, counts are not magnified, and the shear is
+            not reduced. The lenses have the band limit and `window`.
         iterations: For the analysis of each shell, as in `map_to_alm`.
         allow_missing_matter: As for `lensing_weights`.
 
@@ -59,6 +65,7 @@ class MockPlan(eqx.Module):
     catalogue: ShapeCatalogue | None
     window: Any = eqx.field(repr=False)
     steady_noise: bool = eqx.field(static=True)
+    multiplane: bool = eqx.field(static=True)
     iterations: Any = eqx.field(static=True)
     allow_missing_matter: bool = eqx.field(static=True)
 
@@ -74,9 +81,12 @@ class MockPlan(eqx.Module):
         realisations: Sequence[RedshiftDistribution] | None = None,
         window: Values | None = None,
         steady_noise: bool = False,
+        multiplane: bool = False,
         iterations: Any = 0,
         allow_missing_matter: bool = False,
     ) -> None:
+        if multiplane:
+            require_sightlines(geometry)
         share = as_one_mask(mask, geometry)
         require(share <= 1, "mask is the observed share of each pixel, so it cannot exceed 1")
         require(catalogue is None or variance is None, "give catalogue or variance, not both")
@@ -102,6 +112,7 @@ class MockPlan(eqx.Module):
         require(np.ndim(self.window) <= 1, "window must be a vector")
         self.geometry, self.catalogue, self.steady_noise = geometry, catalogue, steady_noise
         self.iterations, self.allow_missing_matter = iterations, allow_missing_matter
+        self.multiplane = multiplane
 
     @property
     def bins(self) -> int:

@@ -58,6 +58,27 @@ def test_without_clustering_it_is_born_and_kaiser_squires(sphere, plan, sky):
     assert_close(jl.observe_sky(None, sky, plan, source_bias=0)[0], expected, 1e-5)
 
 
+@pytest.mark.recipe
+def test_multiplane_lensing_is_that_of_raytrace_and_the_rest_stays_first_order(sphere):
+    window = np.exp(-np.arange(17) / 16)
+    options = {"mask": np.arange(NPIX) < 300, "footprints": 2, "window": window}
+    born, plan = (jl.MockPlan(sphere, SURVEY, multiplane=x, **options) for x in (False, True))
+    first, traced = (jl.trace_sky(KEY, COSMO, DELTA, EDGES, x) for x in (born, plan))
+    for name in "alignment", "overdensity", "clustered_alignment":
+        assert_close(getattr(traced, name), getattr(first, name), 1e-5)
+
+    # Each shell's galaxies are a bin of their own, so that its overdensity can weight them.
+    holds = np.digitize(Z, EDGES) - 1 == np.arange(9)[:, None]
+    weights = (NZ.weights[:, None] * holds).reshape(18, -1)
+    lenses = jl.filter_maps(DELTA, sphere, window[sphere.degree], iterations=0)
+    gamma = jl.raytrace(COSMO, lenses, EDGES, jl.RedshiftDistribution(Z, weights), sphere).gamma
+    gamma = np.reshape(gamma * weights.sum(1)[:, None], (2, 9, NPIX))
+    for name, factor in ("lensing", 1), ("clustered_lensing", DELTA):
+        expected = np.asarray(plan.footprints.gather((gamma * factor).sum(1))).swapaxes(0, 1)
+        change = np.std(expected - getattr(first, name))
+        assert np.std(getattr(traced, name) - expected) < 0.05 * change
+
+
 def test_spectra_of_lensing_and_alignments_match_ccl():
     """Each shell holds one wave of its own, so the mock shows the weight that it gives to each."""
     patch, edges = jl.Patch((1, 128), 10.0), np.expm1(np.linspace(0, np.log(4), 61))
@@ -97,7 +118,9 @@ def test_streams_give_the_same_sky(plan, sky, tmp_path):
 
 def test_streamed_lognormal_shells_and_their_memory():
     patch, edges = jl.Patch((64, 64), 20.0), np.linspace(0, 1.5, 17)
-    plan, model = jl.MockPlan(patch, SURVEY), jl.lognormal_model(COSMO, edges, patch)
+    # With few nodes of n(z), the maps set the peak of memory, and not the shells' weights.
+    survey = jl.Survey(jl.RedshiftDistribution(Z[::5], NZ.weights[:, ::5]), [1.0, 2.0], [0.25, 0.3])
+    plan, model = jl.MockPlan(patch, survey), jl.lognormal_model(COSMO, edges, patch)
     stream = jl.stream_lognormal(KEY, model, patch)
     delta = np.asarray(jax.vmap(stream)(np.arange(16)))
     variance = model.shift**2 * np.expm1(model.variance)

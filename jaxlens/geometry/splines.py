@@ -1,0 +1,97 @@
+"""Fourier series at moving points: B-splines on a grid twice as fine as the series needs.
+
+The series is divided by the spline's own transform first, so nothing is smoothed. What is
+left is aliasing: a wave of frequency k, on a grid of n points, comes with a copy of relative
+amplitude (k / (n - k))^order.
+"""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float
+
+from jaxlens._arrays import real_dtype
+from jaxlens.geometry.rings import _smooth_size, take
+
+
+def _weights(fraction: Array, order: int) -> Array:
+    """The `(order, point)` values of the splines that reach a point, by de Boor's recurrence."""
+    weights = [jnp.ones_like(fraction)]
+    for degree in range(1, order):
+        rising = [w * (fraction + (degree - 1 - i)) / degree for i, w in enumerate(weights)]
+        falling = [w * (i + 1 - fraction) / degree for i, w in enumerate(weights)]
+        weights = [down + up for down, up in zip([*falling, 0], [0, *rising], strict=True)]
+    return jnp.stack(weights)
+
+
+class SplineGrid(eqx.Module):
+    """Real periodic fields of two coordinates, which are counted in whole periods.
+
+    Args:
+        series: The coefficients, with frequencies from 0 to M in the column coordinate and
+            from -K to K in the row coordinate. Negative M follow from the fields being real.
+        order: The even number of grid points, along each axis, that make a value.
+        half: Whether only row coordinates from 0 to 1/2 will be asked for.
+    """
+
+    values: Float[Array, "row column field"]
+    shape: tuple[int, int] = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+
+    def __init__(self, series: Complex[Array, "field m k"], order: int, *, half: bool) -> None:
+        highest, dtype = series.shape[2] // 2, real_dtype(series.dtype)
+        rows, columns = (_smooth_size(4 * max(n, 8)) for n in (highest, series.shape[1] - 1))
+        m, k = np.arange(series.shape[1]) / columns, np.arange(-highest, highest + 1) / rows
+        for wave in m[None, :, None], k[None, None]:
+            # The phase moves the grid, so that a point's first spline has the point's index + 1.
+            series *= (np.exp(-1j * np.pi * order * wave) / np.sinc(wave) ** order).astype(
+                series.dtype
+            )
+        gap = jnp.zeros((*series.shape[:2], rows - k.size), series.dtype)
+        series = jnp.concatenate([series[..., highest:], gap, series[..., :highest]], 2)
+        kept = (rows // 2 + 2 if half else rows) + order
+        series = _wrapped(jnp.fft.ifft(series), kept).swapaxes(1, 2)
+        values = _wrapped(jnp.fft.irfft(series, columns), columns + order)
+        self.values = values.transpose(1, 2, 0) * dtype.type(rows * columns)
+        self.shape, self.order = (rows, columns), order
+
+    def __call__(
+        self,
+        start: Float[Array, "2 point"],
+        step: Float[Array, "2 point"] | None = None,
+        fields: int | None = None,
+    ) -> Float[Array, "field point"]:
+        """The first `fields` fields at the (row, column) coordinates `start + step`.
+
+        The sum is formed within a cell, so that a small step keeps its digits.
+        """
+        size = np.array(self.shape, np.int32)[:, None]
+        cell, place = jnp.divmod(start * size.astype(start.dtype), 1)
+        if step is not None:
+            place += step * size.astype(start.dtype)
+            whole = jnp.floor(place)
+            cell, place = cell + whole, place - whole
+        row, column = (cell.astype(jnp.int32) + 1) % size
+        rows, width, _ = self.values.shape
+        corner = jnp.minimum(row, rows - self.order) * width + column
+        down, across = _weights(place[0], self.order), _weights(place[1], self.order)
+        flat = self.values[..., :fields].reshape(rows * width, -1)
+
+        # The loop keeps XLA from working out the weights again for every field. Within
+        # it, the taps fuse into one pass, which is many times faster than a reduction.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+            taps = (take(flat, corner + (row[0] + j), 0) for j in range(self.order))
+            line = sum(weight[:, None] * tap for weight, tap in zip(across, taps, strict=True))
+            return total + row[1][:, None] * line, None
+
+        total = jnp.zeros((corner.size, flat.shape[1]), jnp.result_type(flat, down))
+        return jax.lax.scan(add_row, total, (width * jnp.arange(self.order), down))[0].T
+
+
+def _wrapped(x: Array, length: int) -> Array:
+    """Cut the last axis to a length, or continue it periodically."""
+    return jnp.concatenate([x[..., :length], x[..., : max(length - x.shape[-1], 0)]], -1)
