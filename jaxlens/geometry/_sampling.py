@@ -91,7 +91,7 @@ def _legendre(sky: Sphere, theta: np.ndarray, m: np.ndarray) -> tuple[np.ndarray
     import healpy
 
     shape = legendre.BlockShape(theta, m, depth_from(int(m[0]), sky.lmax), 0, sky.lmax)
-    table = np.asarray(legendre.tabulate(shape, sky.dtype, stored=True)[0])
+    table = legendre.tabulate(shape, sky.dtype)
     ell = shape.first_ell[:, None] + np.arange(2 * shape.depth).reshape(-1, 2).T.ravel()
     exists = (m[:, None] <= ell) & (ell <= sky.lmax)
     places = healpy.Alm.getidx(sky.lmax, ell, m[:, None]) * exists

@@ -139,6 +139,15 @@ def _half_turns(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return np.exp(1j * np.pi * (numerator % (2 * denominator)) / denominator)
 
 
+def rings_nbytes(nside: int, ring: np.ndarray, mmax: int, dtype: np.dtype) -> int:
+    """The memory that `build_rings` keeps."""
+    longest, orders = 4 * min(int(ring[-1]), nside), 2 * mmax + 1
+    if ring[-1] > nside:
+        return (ring.size * (2 * min(orders, longest) + 1) + 2 * longest) * dtype.itemsize
+    numbers = 2 * (orders + longest + _smooth_size(orders + longest - 1)) + 1
+    return ring.size * (numbers * dtype.itemsize + 8 * longest) + 32 * int(ring.sum())
+
+
 def build_rings(nside: int, ring: np.ndarray, mmax: int, dtype: np.dtype) -> Rings:
     """Tabulate the transforms of one of `zone_rings`, for orders up to `mmax`."""
     npix, polar, ring = 12 * nside**2, ring[-1] <= nside, ring[:, None]

@@ -1,17 +1,15 @@
 """The full sky in HEALPix pixels."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Complex, Inexact
 
 from jaxlens._arrays import complex_dtype, real_dtype, whole_number
-from jaxlens.geometry import legendre, rings
+from jaxlens.geometry.sphere_tables import build_tables
 from jaxlens.geometry.sphere_transform import transform
 from jaxlens.geometry.spherical import Spherical, as_precision, as_spins, mode_tables
 from jaxlens.geometry.staircase import Layout
@@ -35,8 +33,9 @@ class Sphere(Spherical):
         spins: Which of 0, 1 and 2 to prepare.
         dtype: The precision of the tables. "float64" needs JAX's 64-bit mode. A
             transform's result has the lower of this and its input's precision.
-        memory_gb: The most that the Legendre tables may take; spin 2 is served
-            first. What does not fit is regenerated in each transform, with the same results.
+        memory_gb: The most that the plan may hold. Legendre functions that do not fit are
+            regenerated in each transform. By default they are stored if the plan then
+            stays under 1.7 GB, and a plan that needs over 4 GB even without them is refused.
 
     Example:
         >>> sky = Sphere(4)
@@ -46,7 +45,7 @@ class Sphere(Spherical):
 
     nside: int = eqx.field(static=True)
     zones: dict[int, tuple[Zone, ...]] = eqx.field(repr=False)
-    layout: Layout = eqx.field(repr=False)
+    layouts: dict[int, Layout] = eqx.field(repr=False)
 
     def __init__(
         self,
@@ -55,16 +54,14 @@ class Sphere(Spherical):
         spins: Any = (0, 2),
         dtype: Any = "float32",
         *,
-        memory_gb: float | int = 3.8,
+        memory_gb: float | int | None = None,
     ) -> None:
         self.nside = nside = whole_number("nside", nside, 1, 8192)
         self.lmax = lmax = whole_number(
             "lmax", 2 * nside if lmax is None else lmax, 0, 3 * nside - 1
         )
         spins, dtype = as_spins(spins, (0, 1, 2)), as_precision(dtype)
-        with jax.ensure_compile_time_eval():
-            self.zones = _build_zones(nside, lmax, spins, dtype, memory_gb)
-            self.layout = Layout(lmax)
+        self.zones, self.layouts = build_tables(nside, lmax, spins, dtype, memory_gb)
         self.degree, self.polynomials, self.lag_weights = mode_tables(lmax, dtype)
 
     @property
@@ -123,39 +120,7 @@ class Sphere(Spherical):
         x = x if adjoint else self._defined_part(x, spin)
         sizes = (fields, self.lmax, self.pixel_shape[0])
         result = transform(
-            x, self.zones[spin], self.layout, adjoint=adjoint, spin=spin, sizes=sizes
+            x, self.zones[spin], self.layouts[spin], adjoint=adjoint, spin=spin, sizes=sizes
         )
         result = self._defined_part(result, spin) if adjoint else result
         return result.astype(complex_dtype(precision) if adjoint or spin else precision)
-
-
-def _build_zones(
-    nside: int, lmax: int, spins: list[int], dtype: np.dtype, memory_gb: float | int
-) -> dict[int, tuple[Zone, ...]]:
-    """Tabulate every zone, storing Legendre blocks for as long as memory lasts."""
-    zones = [(spin, ring) for spin in spins for ring in rings.zone_rings(nside, spin)]
-    shapes = [
-        legendre.block_shapes(rings.colatitude(nside, ring), spin, lmax, dtype)
-        for spin, ring in zones
-    ]
-    flat = [shape for group in shapes for shape in group]
-    least = sum(shape.numbers(stored=False) for shape in flat) * dtype.itemsize
-    spare = memory_gb * 1e9 - least
-    if not spare >= 0:
-        raise ValueError(
-            f"{nside=} with {lmax=} needs at least {least / 1e9:.3g} GB of tables, but "
-            f"{memory_gb=}: raise it, or lower lmax"
-        )
-    stored = []
-    for shape in flat:
-        extra = (shape.numbers(stored=True) - shape.numbers(stored=False)) * dtype.itemsize
-        stored.append(extra <= spare)
-        spare -= extra * stored[-1]
-    with ThreadPoolExecutor(4) as pool:
-        tables = pool.map(lambda s, keep: legendre.tabulate(s, dtype, stored=keep), flat, stored)
-        built: dict[int, tuple[Zone, ...]] = dict.fromkeys(spins, ())
-        for (spin, ring), group in zip(zones, shapes, strict=True):
-            mmax = legendre.highest_order(group[0].theta, lmax, dtype)
-            blocks = (legendre.LegendreBlock(s.depth, *jax.device_put(next(tables))) for s in group)
-            built[spin] += (Zone(rings.build_rings(nside, ring, mmax, dtype), tuple(blocks), spin),)
-    return built

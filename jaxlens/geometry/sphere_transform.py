@@ -44,14 +44,14 @@ def _evaluate(
         dtype = real_dtype(x.dtype)
         rectangles = [jnp.zeros((*i.shape, 2 * fields * batch), dtype) for i in layout.rectangles]
         for zone in zones:
-            rectangles = zone.adjoint(rectangles, x, cpu=cpu)
+            rectangles = zone.adjoint(rectangles, layout.steps, x, cpu=cpu)
         parts = transposed(layout.collect(list(map(mix, rectangles)))).reshape(fields, 2, batch, -1)
         return jax.lax.complex(parts[:, 0], parts[:, 1]).swapaxes(0, 1)
     parts = jnp.stack([x.real, x.imag]).transpose(2, 0, 1, 3).reshape(-1, x.shape[-1])
     rectangles = list(map(mix, layout.spread(transposed(parts))))
     maps = jnp.zeros(result.shape, result.dtype)
     for zone in zones:
-        maps = zone.synthesize(rectangles, maps, cpu=cpu)
+        maps = zone.synthesize(rectangles, layout.steps, maps, cpu=cpu)
     return maps
 
 

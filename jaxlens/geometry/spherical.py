@@ -29,7 +29,7 @@ class Spherical(Geometry):
     @property
     def nbytes(self) -> int:
         """The memory that the plan holds."""
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+        return sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(self)}.values())
 
     @property
     def band_limit(self) -> float:
@@ -113,6 +113,11 @@ def mode_tables(lmax: int, dtype: np.dtype) -> tuple[Array, Array, Array]:
     degree = np.triu_indices(lmax + 1)[1].astype(np.int32)
     with jax.ensure_compile_time_eval():
         return jax.device_put((degree, polynomials, weights))
+
+
+def mode_tables_nbytes(lmax: int, dtype: np.dtype) -> int:
+    """The memory that `mode_tables` keeps."""
+    return 2 * (lmax + 1) * (lmax + 2) * (dtype.itemsize + 1)
 
 
 def _gauss_legendre(lmax: int) -> tuple[np.ndarray, np.ndarray]:

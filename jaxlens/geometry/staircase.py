@@ -1,14 +1,16 @@
 """The triangle of (l, m) as a staircase of rectangles, which matrix products can use."""
 
+from collections.abc import Sequence
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxlens.geometry.rings import pad_axis, take
 
-#: Orders that are regenerated together: few enough to stay in cache.
+#: Stairs begin and end at multiples of this many orders.
 CHUNK = 16
 #: XLA shares independent products among CPU threads only when more than eight are ready.
 _STAIRS = 12
@@ -39,20 +41,29 @@ class Layout(eqx.Module):
         rectangles: For each run of orders, the packed place of each `(m, parity,
             degree)`; one past the end for padding.
         packed: The place of each coefficient among all the rectangles, flattened.
+        steps: None if the functions are stored. Else the offset, slope and carry of their
+            recurrence, which all zones share, and the part of the offset that is odd in the spin.
     """
 
     rectangles: tuple[Int[Array, "..."], ...]
     packed: Int[Array, " nalm"]
+    steps: Float[Array, "step 4 order 1"] | None
 
-    def __init__(self, lmax: int) -> None:
-        nalm, rectangles = (lmax + 1) * (lmax + 2) // 2, []
-        for run in stairs(lmax):
-            m, depth = run[:, None, None], depth_from(int(run[0]), lmax)
-            ell = first_ell(m, depth, lmax) + np.arange(2 * depth).reshape(-1, 2).T
-            index = np.where((m <= ell) & (ell <= lmax), m * (2 * lmax + 1 - m) // 2 + ell, nalm)
-            rectangles.append(index.astype(np.int32))
-        order = np.argsort(np.concatenate(rectangles, axis=None))[:nalm].astype(np.int32)
-        self.rectangles, self.packed = jax.device_put((tuple(rectangles), order))
+    def __init__(
+        self,
+        lmax: int,
+        grids: Sequence[tuple[np.ndarray, np.ndarray]],
+        steps: np.ndarray | None = None,
+    ) -> None:
+        nalm = (lmax + 1) * (lmax + 2) // 2
+        rectangles = tuple(
+            np.int32(np.where((m <= ell) & (ell <= lmax), m * (2 * lmax + 1 - m) // 2 + ell, nalm))
+            for m, ell in grids
+        )
+        index, order = np.concatenate(rectangles, axis=None), np.empty(nalm + 1, np.int32)
+        order[index] = np.arange(index.size)
+        tables = rectangles, order[:nalm], steps
+        self.rectangles, self.packed, self.steps = jax.device_put(tables)
 
     def spread(self, columns: Array) -> list[Array]:
         """Turn `(nalm, column)` into rectangles `(m, parity, degree, column)`."""
@@ -63,3 +74,12 @@ class Layout(eqx.Module):
         """The transpose of `spread`."""
         rows = jnp.concatenate([jax.lax.collapse(x, 0, 3) for x in rectangles])
         return take(rows, self.packed, 0)
+
+
+def staircase(lmax: int) -> Layout:
+    """The layout for stored functions."""
+    grids = []
+    for run in stairs(lmax):
+        m, depth = run[:, None, None], depth_from(int(run[0]), lmax)
+        grids.append((m, first_ell(m, depth, lmax) + np.arange(2 * depth).reshape(-1, 2).T))
+    return Layout(lmax, grids)

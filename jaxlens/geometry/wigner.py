@@ -26,8 +26,7 @@ def wigner_d(lmax: int, m: int, n: int, cos_theta: np.ndarray) -> np.ndarray:
         raise ValueError(f"m and n must be 0, 2 or -2, not {m} and {n}")
     m, n = abs(m), (-n if m < 0 else n)
     x, ell, first = np.asarray(cos_theta, float), np.arange(lmax + 1), max(m, abs(n))
-    shape = BlockShape(np.empty(0), np.array([m]), 0, abs(n), lmax)
-    steps = recurrence_coefficients(shape, ell[:, None])[..., 0, int(n > 0), 0]
+    steps = recurrence_coefficients(np.array([m]), ell[:, None], abs(n))[..., 0, int(n > 0), 0]
     mu, nu = abs(m - n), abs(m + n)
     value = math.sqrt(math.comb(mu + nu, mu) * (2 * first + 1))
     value = value * ((1 - x) / 2) ** (mu // 2) * ((1 + x) / 2) ** (nu // 2)
@@ -47,7 +46,7 @@ def spin_harmonics(lmax: int, spin: int, theta: np.ndarray, dtype: np.dtype) -> 
     table = np.zeros((2 * size - 1 if spin else size, theta.size, size), dtype)
     for m in np.array_split(np.arange(size), 1 + lmax // 32):
         shape = BlockShape(np.maximum(theta, 1e-30), m, depth_from(int(m[0]), lmax), spin, lmax)
-        block = np.asarray(tabulate(shape, dtype, stored=True)[0]).swapaxes(1, 2)
+        block = tabulate(shape, dtype).swapaxes(1, 2)
         block = block.reshape(m.size, 2 * shape.depth, -1, theta.size)
         for order, first, rows in zip(m, shape.first_ell, block, strict=True):
             ell = np.arange(max(order, spin), size)

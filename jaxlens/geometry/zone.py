@@ -15,8 +15,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlens.geometry.legendre import LegendreBlock
+from jaxlens.geometry.legendre import Table
 from jaxlens.geometry.rings import Rings, pad_axis
+from jaxlens.geometry.sweep import Sweep
 
 
 def fenced(function: Callable[[Any], Array], x: Any, after: Array | None) -> Array:
@@ -65,17 +66,17 @@ class Zone(eqx.Module):
     """Neighbouring rings with their southern mirror, and their functions of one spin."""
 
     rings: Rings
-    blocks: tuple[LegendreBlock, ...]
+    blocks: tuple[Table | Sweep, ...]
     spin: int = eqx.field(static=True)
 
-    def synthesize(self, rectangles: list[Array], maps: Array, *, cpu: bool) -> Array:
+    def synthesize(self, rectangles: list[Array], steps: Any, maps: Array, *, cpu: bool) -> Array:
         """Write this zone's pixels into `(map, npix)`."""
         rings, count, batch = self.rings, self.rings.alias.size, len(maps)
         fields, few = rectangles[0].shape[-1] // (2 * batch), _maps_at_once(batch, cpu)
 
         def over_degrees(rectangles: list[Array]) -> Array:
             pairs = zip(self.blocks, rectangles, strict=False)
-            return jnp.concatenate([block.synthesize(x, fields) for block, x in pairs])
+            return jnp.concatenate([block.synthesize(x, steps, fields) for block, x in pairs])
 
         sums = fenced(over_degrees, rectangles, maps[0, 0] if cpu else None)[: rings.mmax + 1]
         u, v = jnp.unstack(sums.reshape(len(sums), 2, 2, batch, -1, count), axis=1)
@@ -95,7 +96,9 @@ class Zone(eqx.Module):
 
         return jax.lax.fori_loop(0, batch // few, over_orders, maps)
 
-    def adjoint(self, rectangles: list[Array], maps: Array, *, cpu: bool) -> list[Array]:
+    def adjoint(
+        self, rectangles: list[Array], steps: Any, maps: Array, *, cpu: bool
+    ) -> list[Array]:
         """Add the adjoint of `synthesize` to the rectangles."""
         rings, (count, kept), batch = self.rings, self.rings.before.shape, len(maps)
         fields, few = rectangles[0].shape[-1] // (2 * batch), _maps_at_once(batch, cpu)
@@ -122,10 +125,10 @@ class Zone(eqx.Module):
         minus = _mirror(minus, self.spin)[:, None]
         start, rectangles = 0, list(rectangles)
         for i, block in enumerate(self.blocks):
-            size = len(block.values)
+            size = block.orders
             sums = plus[start : start + size] + _signs(minus, 1) * minus[start : start + size]
             sums = pad_axis(sums, 0, size).reshape(size, 2, 2 * batch, -1)
-            rectangles[i] = block.accumulate(rectangles[i], sums, fields)
+            rectangles[i] = block.accumulate(rectangles[i], steps, sums, fields)
             start += size
         return rectangles
 

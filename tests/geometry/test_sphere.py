@@ -10,6 +10,9 @@ import jaxlens as jl
 from benchmarks.harness import peak_error
 from benchmarks.reference import harmonic as reference
 from benchmarks.reference.rotation import random_alm
+from jaxlens.geometry import legendre
+from jaxlens.geometry.staircase import depth_from
+from jaxlens.geometry.sweep import Tiling
 
 
 def errors_against_healpy(sky):
@@ -25,8 +28,7 @@ def errors_against_healpy(sky):
 
 
 def regenerated(sky):
-    blocks = [block for zones in sky.zones.values() for zone in zones for block in zone.blocks]
-    return np.mean([block.coefficients is not None for block in blocks])
+    return {spin for spin, layout in sky.layouts.items() if layout.steps is not None}
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +51,65 @@ def test_transforms_match_healpy(nside, lmax, dtype, tolerance):
         assert max(errors_against_healpy(jl.Sphere(nside, lmax, dtype=dtype))) < tolerance
 
 
-def test_regenerated_blocks_match_healpy():
-    sky = jl.Sphere(64, 191, memory_gb=0.012)
-    assert 0.5 < regenerated(sky) < 1
-    assert max(errors_against_healpy(sky)) < 1e-5
+@pytest.mark.parametrize(
+    ("nside", "lmax", "dtype", "memory_gb", "tolerance"),
+    [(64, 191, "float32", 0.008, 1e-5), (63, 126, "float64", 0.008, 1e-12)],
+)
+def test_regenerated_functions_match_healpy(nside, lmax, dtype, memory_gb, tolerance):
+    with jax.enable_x64(dtype == "float64"):
+        sky = jl.Sphere(nside, lmax, dtype=dtype, memory_gb=memory_gb)
+        assert regenerated(sky) == {0, 2}
+        assert max(errors_against_healpy(sky)) < tolerance
+
+
+def test_regenerated_and_stored_functions_give_one_shear():
+    kappa = np.random.default_rng(2).standard_normal((3, 12 * 32**2), np.float32)
+    small, large = jl.Sphere(32, memory_gb=0.001), jl.Sphere(32)
+    assert (regenerated(small), regenerated(large)) == ({0, 2}, set())
+    actual, expected = (jl.shear_from_convergence(kappa, s, iterations=0) for s in (small, large))
+    assert peak_error(actual, np.asarray(expected)) < 1e-5
+
+
+def test_the_budget_bounds_the_whole_plan():
+    choices = set()
+    for memory_gb in (0.004, 0.008, 0.012, 0.02, 0.03, 0.05):
+        sky = jl.Sphere(64, spins=(0, 1, 2), memory_gb=memory_gb)
+        assert sky.nbytes <= memory_gb * 1e9
+        choices.add(len(regenerated(sky)))
+    assert choices == {0, 1, 2, 3}
+
+
+def test_a_refusal_states_the_memory_that_is_needed():
+    with pytest.raises(ValueError, match="needs at least") as refusal:
+        jl.Sphere(64, memory_gb=0)
+    needed = float(str(refusal.value).split("at least ")[1].split()[0])
+    assert 0.95 < jl.Sphere(64, memory_gb=1.005 * needed).nbytes / (needed * 1e9) < 1.005
+
+
+@pytest.mark.parametrize(
+    ("lmax", "orders", "degrees"),
+    [(4096, 64, 128), pytest.param(6143, 512, 32, marks=pytest.mark.slow)],
+)
+def test_high_orders_rise_from_underflow(lmax, orders, degrees):
+    theta, dtype = np.linspace(0.5, 0.9, 5), np.dtype("float32")
+    # The first function of this order is below 2^-700 on every ring.
+    m, tiling = 2048, Tiling(lmax, 0, orders, degrees)
+    sweep, layout = tiling.sweep(theta, dtype), tiling.layout(dtype)
+    alm = np.zeros((hp.Alm.getsize(lmax), 1), dtype)
+    start = hp.Alm.getidx(lmax, m, m)
+    alm[start : start + lmax + 1 - m, 0] = row = np.random.default_rng(3).normal(size=lmax + 1 - m)
+    sums = jax.jit(lambda s, x, a: s.synthesize(x.spread(a)[0], x.steps, 1))(sweep, layout, alm)
+    shape = legendre.BlockShape(theta, np.array([m]), depth_from(m, lmax), 0, lmax)
+    table = legendre.tabulate(shape, np.dtype(float))[0].swapaxes(0, 1).reshape(-1, theta.size)
+    expected = row @ table[m - shape.first_ell[0] :][: row.size]
+    assert peak_error(np.sum(sums[m], axis=(0, 1)), expected) < 1e-4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("nside", "lmax"), [(256, 512), (384, 768), (512, 1535)])
 def test_large_plans_match_healpy_within_their_memory(nside, lmax):
     sky = jl.Sphere(nside, lmax)
-    assert sky.nbytes < 4e9
+    assert sky.nbytes < 2e9
     assert max(errors_against_healpy(sky)) < 1e-5
 
 
