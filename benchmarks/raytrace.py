@@ -46,7 +46,8 @@ def race(sources, shells, kinds, nside=256):
                     reference.run_dorian(folder, source, kind, sky.lmax, THREADS)
 
             first, *later = (timed(ours)[1] for _ in range(4))
-            seconds, rival = np.median(later), timed(theirs)[1]
+            seconds = np.median(later)
+            rival = np.median([timed(theirs)[1] for _ in range(3 if sources == 1 else 1)])
             print(
                 f"nside {nside}, {shells} shells, {sources} planes, order {ORDERS[kind]}: "
                 f"{seconds:.3g} s (first call {first:.3g} s); DORIAN {kind} {rival:.3g} s, "
@@ -90,7 +91,9 @@ def against_dorian(run, nside=None, z_max=1.31):
         kappa, omega, born = reference.run_dorian(folder, edges[-1], "nufft", sky.lmax, THREADS)
     rays = jl.raytrace(cosmo, delta, edges, edges[-1:], sky)
     ours = np.asarray(rays.kappa - jl.born_convergence(cosmo, delta, edges, edges[-1:]))[0]
-    latitude = abs(hp.pix2ang(sky.nside, np.arange(ours.size), lonlat=True)[1])
+    longitude, latitude = hp.pix2ang(sky.nside, np.arange(ours.size), lonlat=True)
+    # DORIAN loses the rays that cross longitude 0, where it mixes angles near 0 and near 2 pi.
+    latitude = np.where(longitude > 0, abs(latitude), np.nan)
     pairs = (ours, kappa - born), (np.asarray(rays.omega[0]), omega)
     bands = {(a, b): (a <= latitude) & (latitude < b) for a, b in [(0, 15), (15, 30), (60, 90)]}
     return {name: [rms((x - y)[at]) / rms(x[at]) for x, y in pairs] for name, at in bands.items()}

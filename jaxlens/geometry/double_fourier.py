@@ -19,6 +19,8 @@ from jaxlens._arrays import real_dtype
 
 #: Degrees times frequencies in one run of the recurrence: few enough to stay in cache.
 _BLOCK = 2**16
+#: Runs of frequencies, each of which skips the degrees below it.
+_BANDS = 5
 
 
 def double_fourier(
@@ -39,10 +41,13 @@ def double_fourier(
     rows = jnp.concatenate([rows.real, rows.imag]).transpose(1, 2, 3, 0)
 
     blocks = math.ceil(size / max(16, _BLOCK // size))
-    k = jnp.arange(blocks * math.ceil(size / blocks)).reshape(blocks, -1)
-    # A gradient then keeps the functions of one block, not of all.
-    block = jax.checkpoint(functools.partial(_over_degrees, rows, ell[0]), prevent_cse=False)
-    sums = jax.lax.map(block, k).transpose(4, 2, 1, 0, 3).reshape(2, len(alm), 2, size, -1)
+    k, bands = np.arange(blocks * math.ceil(size / blocks)).reshape(blocks, -1), []
+    for band in np.array_split(k, min(blocks, _BANDS)):
+        lowest = int(band[0, 0]) // 2
+        block = functools.partial(_over_degrees, rows[:, :, lowest:], ell[0, :, lowest:])
+        # A gradient then keeps the functions of one block, not of all.
+        bands.append(jax.lax.map(jax.checkpoint(block, prevent_cse=False), band))
+    sums = jnp.concatenate(bands).transpose(4, 2, 1, 0, 3).reshape(2, len(alm), 2, size, -1)
     sums = jax.lax.complex(sums[0], sums[1])[..., :size]
     # Degrees of the parity of k make the field, and the others its slope.
     return jnp.where((jnp.arange(size) % 2 == 0).reshape(1, 1, 1, -1), sums, sums[:, ::-1])
@@ -62,7 +67,7 @@ def _over_degrees(rows: Array, ell: Array, k: Array) -> Array:
     """
     dtype = rows.dtype
     bits = 2 * np.finfo(dtype).nmant
-    first, exponent = _highest_order(ell[:, None], k[None, :, None], dtype)
+    first, exponent = _highest_order(ell[:, None], k[None, :, None], len(rows), dtype)
     owed = jnp.maximum(-exponent // bits, 0)
     first = jnp.ldexp(first, exponent + owed * bits)
     ell, k = ell[:, None].astype(dtype), k[None, :, None].astype(dtype)
@@ -84,13 +89,13 @@ def _over_degrees(rows: Array, ell: Array, k: Array) -> Array:
     return jax.lax.scan(lower, start, (m, -2 / below, -above / below, rows), reverse=True)[1]
 
 
-def _highest_order(ell: Array, k: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def _highest_order(ell: Array, k: Array, size: int, dtype: np.dtype) -> tuple[Array, Array]:
     """d^l_kl(pi / 2) times the factor that all orders share, as a number and a power of two.
 
     That factor is d^l_k0 for even l + k, and sqrt(l (l + 1)) d^l_k1 for odd. Either way the
     product is (-1)^a sqrt((2l)!) / (2^(l + a + b) a! b!), with a, b = (l +- k) // 2.
     """
-    logs = np.array([math.lgamma(n + 1) for n in range(2 * ell.size)]) / math.log(2)
+    logs = np.array([math.lgamma(n + 1) for n in range(2 * size + 2)]) / math.log(2)
     a, b = (ell + k) // 2, abs(ell - k) // 2
 
     def parts(table: np.ndarray, index: Array) -> tuple[Array, Array]:

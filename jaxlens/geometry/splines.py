@@ -6,6 +6,7 @@ amplitude (k / (n - k))^order.
 """
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,14 +18,19 @@ from jaxlens._arrays import real_dtype
 from jaxlens.geometry.rings import _smooth_size, take
 
 
-def _weights(fraction: Array, order: int) -> Array:
-    """The `(order, point)` values of the splines that reach a point, by de Boor's recurrence."""
-    weights = [jnp.ones_like(fraction)]
+def _pieces(order: int) -> np.ndarray:
+    """The splines that reach a cell, as polynomials about its middle, by de Boor's recurrence."""
+    x = np.polynomial.Polynomial([0.5, 1])
+    pieces: list[Any] = [1]
     for degree in range(1, order):
-        rising = [w * (fraction + (degree - 1 - i)) / degree for i, w in enumerate(weights)]
-        falling = [w * (i + 1 - fraction) / degree for i, w in enumerate(weights)]
-        weights = [down + up for down, up in zip([*falling, 0], [0, *rising], strict=True)]
-    return jnp.stack(weights)
+        rising = [p * (x + (degree - 1 - i)) / degree for i, p in enumerate(pieces)]
+        falling = [p * (i + 1 - x) / degree for i, p in enumerate(pieces)]
+        pieces = [down + up for down, up in zip([*falling, 0], [0, *rising], strict=True)]
+    return np.array([piece.coef[::-1] for piece in pieces])
+
+
+def _value(piece: Any, x: Array) -> Array:
+    return functools.reduce(lambda total, term: total * x + term, piece)
 
 
 class SplineGrid(eqx.Module):
@@ -77,19 +83,22 @@ class SplineGrid(eqx.Module):
         row, column = (cell.astype(jnp.int32) + 1) % size
         rows, width, _ = self.values.shape
         corner = jnp.minimum(row, rows - self.order) * width + column
-        down, across = _weights(place[0], self.order), _weights(place[1], self.order)
         flat = self.values[..., :fields].reshape(rows * width, -1)
+        pieces = _pieces(self.order).astype(place.dtype)
 
-        # The loop keeps XLA from working out the weights again for every field. Within
-        # it, the taps fuse into one pass, which is many times faster than a reduction.
+        # Within the loop, the weights and the taps fuse into one pass, which is many times
+        # faster than a reduction. Without it, so would all that leads up to them.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
             taps = (take(flat, corner + (row[0] + j), 0) for j in range(self.order))
-            line = sum(weight[:, None] * tap for weight, tap in zip(across, taps, strict=True))
-            return total + row[1][:, None] * line, None
+            pairs = zip(pieces, taps, strict=True)
+            line = sum(_value(piece, across) * tap for piece, tap in pairs)
+            return total + _value(row[1], down) * line, None
 
-        total = jnp.zeros((corner.size, flat.shape[1]), jnp.result_type(flat, down))
-        return jax.lax.scan(add_row, total, (width * jnp.arange(self.order), down))[0].T
+        down, across = (place - 0.5)[..., None]
+        total = jnp.zeros((corner.size, flat.shape[1]), jnp.result_type(flat, place))
+        steps = width * jnp.arange(self.order), pieces
+        return jax.lax.scan(add_row, total, steps)[0].T
 
 
 def _wrapped(x: Array, length: int) -> Array:

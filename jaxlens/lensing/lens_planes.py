@@ -101,9 +101,7 @@ class Tracer(eqx.Module):
         @jax.checkpoint
         def step(state: Any, shell: Any) -> tuple[Any, Array]:
             (sums, seen), (series, born, plane, sources) = state, shell
-            grid = SplineGrid(
-                _fields(series, geometry), self.order, half=isinstance(geometry, Sphere)
-            )
+            grid = _grid(series, geometry, self.order)
             effect = _effect(grid, self.lines, sums[0] - plane.nearness * sums[1], born)
             seen = seen if watch is None else watch(seen, sums, effect, sources)
             return (sums + plane.running[:, None, None] * effect[None], seen), effect
@@ -115,7 +113,7 @@ class Tracer(eqx.Module):
 
 
 def _series(modes: Array, geometry: Geometry) -> Array:
-    """What `_fields` needs of each shell. On the sphere, a group shares the cost."""
+    """What `_grid` needs of each shell. On the sphere, a group shares the cost."""
     if not isinstance(geometry, Sphere):
         return modes
     ell = geometry.ell
@@ -126,24 +124,27 @@ def _series(modes: Array, geometry: Geometry) -> Array:
     return jnp.concatenate([series[:, :1], series[:, 2:]], 1)
 
 
-def _fields(series: Array, geometry: Geometry) -> Array:
-    """The Fourier series of one shell's overdensity, shear and deflection, for `SplineGrid`."""
+def _grid(series: Array, geometry: Geometry, order: int) -> SplineGrid:
+    """One shell's overdensity, two components of shear and two of deflection."""
+    if isinstance(geometry, Patch):
+        return SplineGrid(_flat_fields(series, geometry), order, half=False)
+    return SplineGrid(_curved_fields(series), order, half=True)
+
+
+def _curved_fields(series: Array) -> Array:
+    # The shear needs only derivatives along theta, given Poisson's equation.
+    delta, potential, east = (both_signs(x, s) for x, s in zip(series, (0, 0, 1), strict=True))
+    k = jnp.arange(1 - len(delta), len(delta), dtype=real_dtype(series.dtype))[None]
+    return jnp.stack([delta, -(k**2) * potential - delta, 1j * k * east, 1j * k * potential, east])
+
+
+def _flat_fields(series: Array, geometry: Patch) -> Array:
     dtype = real_dtype(series.dtype)
-    if isinstance(geometry, Sphere):
-        delta, potential, east = (
-            both_signs(x, spin) for x, spin in zip(series, (0, 0, 1), strict=True)
-        )
-        k = jnp.arange(-geometry.lmax, geometry.lmax + 1, dtype=dtype)[None]
-        return jnp.stack(
-            [delta, -(k**2) * potential - delta, 1j * k * east, 1j * k * potential, east]
-        )
-    assert isinstance(geometry, Patch)
     (ny, nx), (dy, dx) = geometry.shape, geometry.sides_arcmin
     m, k = np.arange(nx // 2 + 1)[:, None], np.arange(-(ny // 2), ny // 2 + 1)[None]
     delta = series.reshape(ny, -1)[k[0] % ny].T / math.sqrt(geometry.pixel_area_sr * ny * nx)
     # A wave at the Nyquist frequency is shared between the two signs.
-    for wave, count in (m, nx), (k, ny):
-        delta *= np.where(2 * abs(wave) == count, 0.5, 1).astype(dtype)
+    delta *= jnp.where(2 * m == nx, 0.5, 1) * jnp.where(2 * abs(k) == ny, 0.5, 1)
     x, y = jnp.asarray(21600 * m / (nx * dx), dtype), jnp.asarray(21600 * k / (ny * dy), dtype)
     delta = jnp.where(x**2 + y**2 > 0, delta, 0)
     half = delta / jnp.where(x**2 + y**2 > 0, x**2 + y**2, 1)

@@ -72,9 +72,11 @@ def test_multiplane_lensing_is_that_of_raytrace_and_the_rest_stays_first_order(s
     weights = (NZ.weights[:, None] * holds).reshape(18, -1)
     lenses = jl.filter_maps(DELTA, sphere, window[sphere.degree], iterations=0)
     gamma = jl.raytrace(COSMO, lenses, EDGES, jl.RedshiftDistribution(Z, weights), sphere).gamma
-    gamma = np.reshape(gamma * weights.sum(1)[:, None], (2, 9, NPIX))
+    gamma = np.reshape(np.asarray(gamma) * weights.sum(1)[:, None], (2, 9, NPIX))
     for name, factor in ("lensing", 1), ("clustered_lensing", DELTA):
-        expected = np.asarray(plan.footprints.gather((gamma * factor).sum(1))).swapaxes(0, 1)
+        expected = np.asarray(
+            plan.footprints.gather(jnp.asarray((gamma * factor).sum(1)))
+        ).swapaxes(0, 1)
         change = np.std(expected - getattr(first, name))
         assert np.std(getattr(traced, name) - expected) < 0.05 * change
 
