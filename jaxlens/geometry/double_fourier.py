@@ -9,6 +9,7 @@ plan and runs on a traced geometry.
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,7 @@ def _over_degrees(rows: Array, ell: Array, k: Array) -> Array:
         jnp.sqrt(jnp.maximum((ell[None] - n) * (ell[None] + n + 1), 1)) for n in (m + 1, m)
     )
 
-    def lower(state: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
+    def lower(state: Any, step: Any) -> tuple[Any, Array]:
         (value, before, owed), (m, slope, carry, row) = state, step
         large = (abs(value) > 1) & (owed > 0)
         scale = jnp.where(large, 2.0**-bits, 1).astype(dtype)
