@@ -44,14 +44,14 @@ def _evaluate(
         dtype = real_dtype(x.dtype)
         rectangles = [jnp.zeros((*i.shape, 2 * fields * batch), dtype) for i in layout.rectangles]
         for zone in zones:
-            rectangles = zone.adjoint(rectangles, x, cpu=cpu)
+            rectangles = zone.adjoint(rectangles, layout.steps, x, cpu=cpu)
         parts = transposed(layout.collect(list(map(mix, rectangles)))).reshape(fields, 2, batch, -1)
         return jax.lax.complex(parts[:, 0], parts[:, 1]).swapaxes(0, 1)
     parts = jnp.stack([x.real, x.imag]).transpose(2, 0, 1, 3).reshape(-1, x.shape[-1])
     rectangles = list(map(mix, layout.spread(transposed(parts))))
     maps = jnp.zeros(result.shape, result.dtype)
     for zone in zones:
-        maps = zone.synthesize(rectangles, maps, cpu=cpu)
+        maps = zone.synthesize(rectangles, layout.steps, maps, cpu=cpu)
     return maps
 
 
@@ -105,7 +105,7 @@ def transform(
         zones: The tables for this spin.
         layout: The arrangement of the coefficients.
         adjoint: Which way to go.
-        spin: 0 or 2.
+        spin: 0, 1 or 2.
         sizes: The number of fields (2 for E and B, else 1), lmax and npix.
     """
     tables, tree = jax.tree.flatten((zones, layout))

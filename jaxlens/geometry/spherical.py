@@ -29,7 +29,7 @@ class Spherical(Geometry):
     @property
     def nbytes(self) -> int:
         """The memory that the plan holds."""
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+        return sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(self)}.values())
 
     @property
     def band_limit(self) -> float:
@@ -90,10 +90,10 @@ class Spherical(Geometry):
         )
 
 
-def as_spins(spins: Any) -> list[int]:
+def as_spins(spins: Any, known: tuple[int, ...] = (0, 2)) -> list[int]:
     """Check which spins to prepare, and put the highest first."""
-    if np.ndim(spins) != 1 or not set(spins) <= {0, 2}:
-        raise ValueError(f"spins must be a sequence that holds only 0 and 2, not {spins}")
+    if np.ndim(spins) != 1 or not set(spins) <= set(known):
+        raise ValueError(f"spins must be a sequence drawn from {known}, not {spins}")
     return sorted(set(spins), reverse=True)
 
 
@@ -113,6 +113,11 @@ def mode_tables(lmax: int, dtype: np.dtype) -> tuple[Array, Array, Array]:
     degree = np.triu_indices(lmax + 1)[1].astype(np.int32)
     with jax.ensure_compile_time_eval():
         return jax.device_put((degree, polynomials, weights))
+
+
+def mode_tables_nbytes(lmax: int, dtype: np.dtype) -> int:
+    """The memory that `mode_tables` keeps."""
+    return 2 * (lmax + 1) * (lmax + 2) * (dtype.itemsize + 1)
 
 
 def _gauss_legendre(lmax: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,9 +1,10 @@
 """The HEALPix transform on one zone of rings: Legendre sums, then Fourier sums.
 
-Every ring becomes a complex signal with orders of both signs. For spin 2 it is
+Every ring becomes a complex signal with orders of both signs. For spins 1 and 2 it is
 Q + iU. For spin 0 its real and imaginary parts are those that are even and odd
 about the equator. In either case the Legendre step yields two sums, u and v:
-order +m is u + v, and order -m is the conjugate of u - v in the other hemisphere.
+order +m is u + v, and order -m is the conjugate of u - v in the other hemisphere,
+times (-1)^spin.
 """
 
 from collections.abc import Callable
@@ -14,8 +15,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlens.geometry.legendre import LegendreBlock
+from jaxlens.geometry.legendre import Table
 from jaxlens.geometry.rings import Rings, pad_axis
+from jaxlens.geometry.sweep import Sweep
 
 
 def fenced(function: Callable[[Any], Array], x: Any, after: Array | None) -> Array:
@@ -64,20 +66,21 @@ class Zone(eqx.Module):
     """Neighbouring rings with their southern mirror, and their functions of one spin."""
 
     rings: Rings
-    blocks: tuple[LegendreBlock, ...]
+    blocks: tuple[Table | Sweep, ...]
+    spin: int = eqx.field(static=True)
 
-    def synthesize(self, rectangles: list[Array], maps: Array, *, cpu: bool) -> Array:
+    def synthesize(self, rectangles: list[Array], steps: Any, maps: Array, *, cpu: bool) -> Array:
         """Write this zone's pixels into `(map, npix)`."""
         rings, count, batch = self.rings, self.rings.alias.size, len(maps)
         fields, few = rectangles[0].shape[-1] // (2 * batch), _maps_at_once(batch, cpu)
 
         def over_degrees(rectangles: list[Array]) -> Array:
             pairs = zip(self.blocks, rectangles, strict=False)
-            return jnp.concatenate([block.synthesize(x, fields) for block, x in pairs])
+            return jnp.concatenate([block.synthesize(x, steps, fields) for block, x in pairs])
 
         sums = fenced(over_degrees, rectangles, maps[0, 0] if cpu else None)[: rings.mmax + 1]
         u, v = jnp.unstack(sums.reshape(len(sums), 2, 2, batch, -1, count), axis=1)
-        orders = rings.fold(jnp.concatenate([(u + v)[::-1], _mirror(u - v)[1:]]))
+        orders = rings.fold(jnp.concatenate([(u + v)[::-1], _mirror(u - v, self.spin)[1:]]))
         # With an odd length, the strides of the transposition do not collide in the cache.
         orders = pad_axis(orders, 4, count | cpu)
 
@@ -93,7 +96,9 @@ class Zone(eqx.Module):
 
         return jax.lax.fori_loop(0, batch // few, over_orders, maps)
 
-    def adjoint(self, rectangles: list[Array], maps: Array, *, cpu: bool) -> list[Array]:
+    def adjoint(
+        self, rectangles: list[Array], steps: Any, maps: Array, *, cpu: bool
+    ) -> list[Array]:
         """Add the adjoint of `synthesize` to the rectangles."""
         rings, (count, kept), batch = self.rings, self.rings.before.shape, len(maps)
         fields, few = rectangles[0].shape[-1] // (2 * batch), _maps_at_once(batch, cpu)
@@ -116,13 +121,14 @@ class Zone(eqx.Module):
         orders = fenced(lambda x: jax.lax.map(over_pixels, x), groups, after)
         orders = rings.unfold(jnp.moveaxis(orders, 0, 2).reshape(kept, 2, batch, -1, count))
         plus = orders[rings.mmax :: -1, None]
-        minus = _mirror(jnp.pad(orders[rings.mmax + 1 :], [(1, 0)] + [(0, 0)] * 4))[:, None]
+        minus = jnp.pad(orders[rings.mmax + 1 :], [(1, 0)] + [(0, 0)] * 4)
+        minus = _mirror(minus, self.spin)[:, None]
         start, rectangles = 0, list(rectangles)
         for i, block in enumerate(self.blocks):
-            size = len(block.values)
+            size = block.orders
             sums = plus[start : start + size] + _signs(minus, 1) * minus[start : start + size]
             sums = pad_axis(sums, 0, size).reshape(size, 2, 2 * batch, -1)
-            rectangles[i] = block.accumulate(rectangles[i], sums, fields)
+            rectangles[i] = block.accumulate(rectangles[i], steps, sums, fields)
             start += size
         return rectangles
 
@@ -137,6 +143,6 @@ def _signs(like: Array, axis: int) -> Array:
     return jnp.array([1, -1], like.dtype).reshape([2 if i == axis else 1 for i in range(like.ndim)])
 
 
-def _mirror(sums: Array) -> Array:
+def _mirror(sums: Array, spin: int) -> Array:
     """Conjugate `(m, re/im, map, hemisphere, ring)` and swap the hemispheres."""
-    return sums[:, :, :, ::-1] * _signs(sums, 1)
+    return sums[:, :, :, ::-1] * (_signs(sums, 1) * (-1) ** spin)

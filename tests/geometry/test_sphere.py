@@ -10,6 +10,9 @@ import jaxlens as jl
 from benchmarks.harness import peak_error
 from benchmarks.reference import harmonic as reference
 from benchmarks.reference.rotation import random_alm
+from jaxlens.geometry import legendre
+from jaxlens.geometry.staircase import depth_from
+from jaxlens.geometry.sweep import Tiling
 
 
 def errors_against_healpy(sky):
@@ -25,8 +28,7 @@ def errors_against_healpy(sky):
 
 
 def regenerated(sky):
-    blocks = [block for zones in sky.zones.values() for zone in zones for block in zone.blocks]
-    return np.mean([block.coefficients is not None for block in blocks])
+    return {spin for spin, layout in sky.layouts.items() if layout.steps is not None}
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +51,65 @@ def test_transforms_match_healpy(nside, lmax, dtype, tolerance):
         assert max(errors_against_healpy(jl.Sphere(nside, lmax, dtype=dtype))) < tolerance
 
 
-def test_regenerated_blocks_match_healpy():
-    sky = jl.Sphere(64, 191, memory_gb=0.012)
-    assert 0.5 < regenerated(sky) < 1
-    assert max(errors_against_healpy(sky)) < 1e-5
+@pytest.mark.parametrize(
+    ("nside", "lmax", "dtype", "memory_gb", "tolerance"),
+    [(64, 191, "float32", 0.008, 1e-5), (63, 126, "float64", 0.008, 1e-12)],
+)
+def test_regenerated_functions_match_healpy(nside, lmax, dtype, memory_gb, tolerance):
+    with jax.enable_x64(dtype == "float64"):
+        sky = jl.Sphere(nside, lmax, dtype=dtype, memory_gb=memory_gb)
+        assert regenerated(sky) == {0, 2}
+        assert max(errors_against_healpy(sky)) < tolerance
+
+
+def test_regenerated_and_stored_functions_give_one_shear():
+    kappa = np.random.default_rng(2).standard_normal((3, 12 * 32**2), np.float32)
+    small, large = jl.Sphere(32, memory_gb=0.001), jl.Sphere(32)
+    assert (regenerated(small), regenerated(large)) == ({0, 2}, set())
+    actual, expected = (jl.shear_from_convergence(kappa, s, iterations=0) for s in (small, large))
+    assert peak_error(actual, np.asarray(expected)) < 1e-5
+
+
+def test_the_budget_bounds_the_whole_plan():
+    choices = set()
+    for memory_gb in (0.004, 0.008, 0.012, 0.02, 0.03, 0.05):
+        sky = jl.Sphere(64, spins=(0, 1, 2), memory_gb=memory_gb)
+        assert sky.nbytes <= memory_gb * 1e9
+        choices.add(len(regenerated(sky)))
+    assert choices == {0, 1, 2, 3}
+
+
+def test_a_refusal_states_the_memory_that_is_needed():
+    with pytest.raises(ValueError, match="needs at least") as refusal:
+        jl.Sphere(64, memory_gb=0)
+    needed = float(str(refusal.value).split("at least ")[1].split()[0])
+    assert 0.95 < jl.Sphere(64, memory_gb=1.005 * needed).nbytes / (needed * 1e9) < 1.005
+
+
+@pytest.mark.parametrize(
+    ("lmax", "orders", "degrees"),
+    [(4096, 64, 128), pytest.param(6143, 512, 32, marks=pytest.mark.slow)],
+)
+def test_high_orders_rise_from_underflow(lmax, orders, degrees):
+    theta, dtype = np.linspace(0.5, 0.9, 5), np.dtype("float32")
+    # The first function of this order is below 2^-700 on every ring.
+    m, tiling = 2048, Tiling(lmax, 0, orders, degrees)
+    sweep, layout = tiling.sweep(theta, dtype), tiling.layout(dtype)
+    alm = np.zeros((hp.Alm.getsize(lmax), 1), dtype)
+    start = hp.Alm.getidx(lmax, m, m)
+    alm[start : start + lmax + 1 - m, 0] = row = np.random.default_rng(3).normal(size=lmax + 1 - m)
+    sums = jax.jit(lambda s, x, a: s.synthesize(x.spread(a)[0], x.steps, 1))(sweep, layout, alm)
+    shape = legendre.BlockShape(theta, np.array([m]), depth_from(m, lmax), 0, lmax)
+    table = legendre.tabulate(shape, np.dtype(float))[0].swapaxes(0, 1).reshape(-1, theta.size)
+    expected = row @ table[m - shape.first_ell[0] :][: row.size]
+    assert peak_error(np.sum(sums[m], axis=(0, 1)), expected) < 1e-4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("nside", "lmax"), [(256, 512), (384, 768), (512, 1535)])
 def test_large_plans_match_healpy_within_their_memory(nside, lmax):
     sky = jl.Sphere(nside, lmax)
-    assert sky.nbytes < 4e9
+    assert sky.nbytes < 2e9
     assert max(errors_against_healpy(sky)) < 1e-5
 
 
@@ -103,6 +153,35 @@ def test_iteration_converges_at_two_nside_but_not_near_three():
 def test_dipole_in_closed_form(sky):
     cos_theta = hp.pix2vec(8, np.arange(768))[2]
     np.testing.assert_allclose(jl.map_to_alm(cos_theta, sky)[1], np.sqrt(4 * np.pi / 3), 1e-5)
+
+
+@pytest.mark.parametrize(("nside", "lmax", "memory_gb"), [(7, 20, 1), (32, 64, 0.0006)])
+def test_spin_one_matches_healpy(nside, lmax, memory_gb):
+    sky = jl.Sphere(nside, lmax, spins=(1,), memory_gb=memory_gb)
+    alm = random_alm(lmax)[[0, 1]] * (np.asarray(sky.degree) > 0)
+    q, u = hp.alm2map_spin(list(alm), nside, 1, lmax)
+    assert peak_error(jl.alm_to_map(alm, sky, spin=1), q + 1j * u) < 1e-5
+    expected = np.array(hp.map2alm_spin([q, u], 1, lmax))
+    assert peak_error(jl.map_to_alm(q + 1j * u, sky, spin=1, iterations=0), expected) < 1e-5
+
+
+def test_spin_one_is_the_gradient():
+    sky, (theta, phi) = jl.Sphere(8, spins=(0, 1)), hp.pix2ang(8, np.arange(768))
+    sine, cosine = np.sin(theta), np.cos(theta)
+    field = cosine + sine * cosine * np.sin(phi)
+    gradient = -sine + np.cos(2 * theta) * np.sin(phi) + 1j * cosine * np.cos(phi)
+    e_mode = jl.map_to_alm(field, sky) * jnp.sqrt(sky.ell * (sky.ell + 1))
+    assert peak_error(jl.alm_to_map(jnp.stack([e_mode, 0 * e_mode]), sky, 1), gradient) < 1e-4
+
+
+def test_spin_one_is_the_gradient_on_a_patch():
+    patch, (y, x) = jl.Patch((12, 9), 60.0), np.radians(np.indices((12, 9)))
+    ell_y, ell_x = 2 * 360 / 12, -3 * 360 / 9
+    phase = ell_x * x + ell_y * y
+    e_mode = jl.map_to_alm(np.sin(phase), patch) * patch.ell
+    modes, gradient = np.stack([e_mode, 0 * e_mode]), (ell_x + 1j * ell_y) * np.cos(phase)
+    assert peak_error(jl.alm_to_map(modes, patch, 1), gradient) < 1e-5
+    assert peak_error(jl.map_to_alm(gradient, patch, 1), modes) < 1e-5
 
 
 def test_leading_axes_and_vmap_batch_alike(sky):
@@ -179,14 +258,16 @@ def test_white_modes_have_unit_power(sky):
         (lambda s: jl.Sphere(0), "nside must be an integer"),
         (lambda s: jl.Sphere(8.5), "nside must be an integer"),
         (lambda s: jl.Sphere(8, 24), "lmax must be an integer from 0 to 23"),
-        (lambda s: jl.Sphere(8, spins=(1,)), "spins must be a sequence"),
+        (lambda s: jl.Sphere(8, spins=(3,)), "spins must be a sequence"),
         (lambda s: jl.Sphere(8, dtype="float64"), "32-bit mode"),
         (lambda s: jl.Sphere(4096), "needs at least .* GB"),
         (lambda s: jl.map_to_alm(np.ones(100), s), "maps has shape .* no HEALPix size"),
         (lambda s: jl.map_to_alm(np.ones(192), s), r"maps has shape \(192,\).*768"),
         (lambda s: jl.map_to_alm(np.ones(768), s, spin=2), "maps must be complex"),
         (lambda s: jl.map_to_alm(np.ones(768, complex), s), "maps is complex"),
-        (lambda s: jl.map_to_alm(np.ones(768), s, spin=1), "spin must be 0 or 2"),
+        (lambda s: jl.map_to_alm(np.ones(768), s, spin=3), "spin must be 0, 1 or 2"),
+        (lambda s: jl.map_to_alm(np.ones(768), s, spin=1), "must be complex for spin 1"),
+        (lambda s: jl.map_to_alm(np.ones(768, complex), s, spin=1), "spin 1 is needed"),
         (lambda s: jl.map_to_alm(np.ones(768), s, iterations=-1), "iterations must be"),
         (lambda s: jl.alm_to_map(np.ones(5), s), r"alm has shape \(5,\).*153"),
         (lambda s: jl.alm_to_map(np.ones(153), s, spin=2), r"\(2, 153\)"),
