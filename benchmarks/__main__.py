@@ -7,6 +7,7 @@ TOPICS = (
     "cosmology",
     "harmonic",
     "rotation",
+    "raytrace",
     "simulate",
     "patches",
     "survey",

@@ -1,6 +1,7 @@
 """The `jaxlens` command."""
 
 import argparse
+import dataclasses
 import itertools
 import re
 import sys
@@ -65,6 +66,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=csst.SIZES,
         default="quick",
         help="quick (default) takes minutes on a CPU; full has the paper's shapes and needs a GPU",
+    )
+    run.add_argument(
+        "--multiplane",
+        action="store_true",
+        help="trace rays through the shells, in place of the Born approximation",
     )
     run.add_argument(
         "--distributed",
@@ -158,6 +164,7 @@ def _run(options: argparse.Namespace, out: Path) -> str:
         jax.distributed.initialize()
     shells = options.observe and io.read_shells(options.observe, max_nside=LARGEST_NSIDE)
     key, size = jax.random.key(options.seed), package.SIZES[options.size]
+    size = dataclasses.replace(size, multiplane=options.multiplane)
     return table(run(key, out, size, shells, config=config, runs=options.runs))
 
 

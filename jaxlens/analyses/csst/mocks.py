@@ -22,7 +22,7 @@ from jaxlens.geometry import Patch, healpix_window
 from jaxlens.geometry.base import ARCMIN
 from jaxlens.geometry.harmonic import scale_modes
 from jaxlens.io import Shells
-from jaxlens.lensing import born_convergence
+from jaxlens.lensing import born_convergence, raytrace
 from jaxlens.simulate import LognormalModel, draw_lognormal
 from jaxlens.summaries import shear_from_channels, shear_to_channels
 from jaxlens.survey import Survey, add_shape_noise, random_crop, random_mask
@@ -69,6 +69,7 @@ class Mocks(eqx.Module):
     nside: int | None = eqx.field(static=True)
     band_limit: int | None = eqx.field(static=True)
     near: int = eqx.field(static=True)
+    multiplane: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -99,7 +100,7 @@ class Mocks(eqx.Module):
         z_edges, near = edges_through(size.shells, depth, depth if suite is None else suite.depth)
         self.z_edges, self.near = jax.device_put(z_edges), 0 if suite is None else near
 
-        ell = self.field.ell[None]
+        ell, self.multiplane = self.field.ell[None], size.multiplane
         self.window = None if split == 1 else _averaging(self.field)[None]
         if self.nside is not None and self.band_limit is not None:
             low = ell <= self.band_limit + 0.5
@@ -119,16 +120,15 @@ class Mocks(eqx.Module):
         shells_key, crop_key = jax.random.split(key)
         cosmo, field = Cosmology(*parameters), self.field
         delta = draw_lognormal(shells_key, model or self.model(parameters), field)
-        factor = field.shear_factor[None] * (1 if self.window is None else self.window)
-        modes = scale_modes(field.to_harmonic(delta[:, None]), factor[:, None])
-        # The blocks are quarters of one field. A small periodic field for each would lack
-        # large-scale shear and favour its axes, and so bias Omega_m on a real sky.
-        half, (n, _) = field.shape[0] // 2, self.crop.shape
-        quarters = field.from_harmonic(modes, 2).reshape(-1, 2, half, 2, half)
-        quarters = jax.lax.collapse(quarters.transpose(1, 3, 0, 2, 4), 0, 2)
-        split = round(self.crop.pixel_arcmin / field.pixel_arcmin)
-        gamma = random_crop(crop_key, quarters, (split * n, split * n))
-        gamma = gamma.reshape(BLOCKS, -1, n, split, n, split).mean((3, 5))
+        modes = field.to_harmonic(delta[:, None])
+        modes = modes if self.window is None else scale_modes(modes, self.window[:, None])
+        if self.multiplane:
+            delta = field.from_harmonic(modes[:, 0])
+            rays = raytrace(cosmo, delta, self.z_edges, self.survey.nz, field)
+            return self._crops(crop_key, rays.gamma)
+        gamma = self._crops(
+            crop_key, field.from_harmonic(scale_modes(modes, field.shear_factor), 2)
+        )
         # Born is linear, so it can act last, on the shear of each shell's crop.
         parts = jnp.stack([gamma.real, gamma.imag]).transpose(2, 0, 1, 3, 4)
         parts = born_convergence(cosmo, parts, self.z_edges, self.survey.nz)
@@ -148,7 +148,8 @@ class Mocks(eqx.Module):
             own = 1 if self.seen is None else _pixel_window(self.crop, ell)
             return own / healpix_window(nside, ell)
 
-        return SkyBlocks(nside, band_limit, self.crop, window if self.near else None)
+        exchange = window if self.near else None
+        return SkyBlocks(nside, band_limit, self.crop, exchange, self.multiplane)
 
     def shear_of_shells(self, key: Array, shells: Shells) -> Array:
         """Noise-free `(group, block, slice, ny, nx)` of the 27 sky groups of N-body shells."""
@@ -185,6 +186,16 @@ class Mocks(eqx.Module):
         """Simulate and observe one sample."""
         sky_key, survey_key = jax.random.split(key)
         return self.observe(survey_key, self.shear(sky_key, parameters))
+
+    def _crops(self, key: Array, gamma: Array) -> Array:
+        """Cut `(block, map, ny, nx)` from maps of the field."""
+        # The blocks are quarters of one field. A small periodic field for each would lack
+        # large-scale shear and favour its axes, and so bias Omega_m on a real sky.
+        half, (n, _) = self.field.shape[0] // 2, self.crop.shape
+        quarters = gamma.reshape(-1, 2, half, 2, half).transpose(1, 3, 0, 2, 4)
+        split = round(self.crop.pixel_arcmin / self.field.pixel_arcmin)
+        crops = random_crop(key, jax.lax.collapse(quarters, 0, 2), (split * n, split * n))
+        return crops.reshape(BLOCKS, -1, n, split, n, split).mean((3, 5))
 
     def _mask(self, key: Array) -> Array:
         return random_mask(key, self.crop, (BLOCKS,)) if self.seen is None else self.seen

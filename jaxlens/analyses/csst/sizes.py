@@ -31,6 +31,7 @@ class Size:
         hybrid_epochs: Those of the hybrid compressor, each with new noise and masks.
         batch: Mocks in each step.
         keep_maps: Whether the Transformer's mocks are made once and kept, or anew in every step.
+        multiplane: Whether rays are traced through the shells, in place of the Born approximation.
     """
 
     crop_pixels: int
@@ -46,6 +47,7 @@ class Size:
     hybrid_epochs: int
     batch: int
     keep_maps: bool
+    multiplane: bool = False
 
     def __post_init__(self) -> None:
         pixels = self.crop_pixels

@@ -92,6 +92,7 @@ class Mocks(eqx.Module):
             realisations=galaxies.realisations,
             window=None if self.near else self.window,
             steady_noise=True,
+            multiplane=size.multiplane,
             allow_missing_matter=like is not None,
         )
 

@@ -34,6 +34,7 @@ class Size:
         nle: Options of `fit_nle`.
         threads: Skies in the making at a time.
         moment_scales: The standard deviations of the moments' Gaussians, in pixels.
+        multiplane: Whether rays are traced through the shells, in place of the Born approximation.
     """
 
     nside: int
@@ -52,6 +53,7 @@ class Size:
     nle: dict[str, Any]
     threads: int
     moment_scales: tuple[float, ...] = (0.0, 1.0, 2.0)
+    multiplane: bool = False
 
     def __post_init__(self) -> None:
         require(
