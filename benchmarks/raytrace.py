@@ -20,7 +20,7 @@ from benchmarks.reference import raytrace as reference
 
 COSMO, LENSTOOLS = jl.Cosmology(), jl.Cosmology(Omega_m=0.26)
 #: DORIAN's kinds of interpolation, each with our nearest order.
-ORDERS = {"ngp": 2, "bilinear": 2, "nufft": 8}
+ORDERS = {"ngp": 4, "bilinear": 4, "nufft": 8}
 
 
 def rms(x):
@@ -62,13 +62,13 @@ def interpolation(nside=32):
     ell, m = hp.Alm.getlm(sky.lmax)
     white = rng.normal(size=ell.size) + 1j * (m > 0) * rng.normal(size=ell.size)
     lenses = *reference.thin_lenses(0.3, -1.0, edges), reference.distance(0.3, -1.0, 1.0)
-    print("multipole / lmax, then the relative rms error at orders 2, 4, 6 and 8")
+    print("multipole / lmax, then the relative rms error at orders 4, 6 and 8")
     for degree in sky.lmax * np.array([1, 2, 3, 4]) // 4:
         alm = np.stack([0.1 * white * (ell == 12), 0.1 * white * (ell == degree)])
         delta = np.stack([hp.alm2map(x, nside) for x in alm])
         born = np.asarray(jl.born_convergence(COSMO, delta, edges, [1.0])[0])
         exact = reference.observables(reference.sphere_rays(alm, *lenses, nside, sky.lmax)[1])[0]
-        traced = (jl.raytrace(COSMO, delta, edges, [1.0], sky, order=n) for n in (2, 4, 6, 8))
+        traced = (jl.raytrace(COSMO, delta, edges, [1.0], sky, order=n) for n in (4, 6, 8))
         errors = [rms(rays.kappa[0] - exact) / rms(exact - born) for rays in traced]
         print(f"  {degree / sky.lmax:.2f}" + "".join(f"{x:10.1e}" for x in errors), flush=True)
 

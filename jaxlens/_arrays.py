@@ -1,11 +1,13 @@
 """How user input becomes arrays: bad concrete values raise, bad traced ones give NaN."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 #: Anything that a user may pass where an array is meant.
@@ -114,3 +116,14 @@ def complex_dtype(dtype: Any) -> np.dtype:
 def real_dtype(dtype: Any) -> np.dtype:
     """The real type with the precision of a real or complex one."""
     return np.finfo(dtype).dtype
+
+
+def as_callable_tree(function: Callable) -> Any:
+    """A function as an argument of `jax.jit`.
+
+    A bare function is compiled anew. JAX would know it by its identity, and so silently reuse
+    whatever arrays it had read from its surroundings in an earlier call.
+    """
+    if isinstance(function, Partial | eqx.Module):
+        return function
+    return Partial(lambda *arguments: function(*arguments))

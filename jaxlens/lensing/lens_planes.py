@@ -31,9 +31,9 @@ DEFAULT_ORDER = 6
 
 
 def as_order(order: Any) -> int:
-    """Check the order of interpolation."""
-    known = isinstance(order, int | np.integer) and order in (2, 4, 6, 8)
-    require(known, f"order must be 2, 4, 6 or 8, not {order!r}")
+    """Check the order of interpolation. Bilinear would lose several per cent of the power."""
+    known = isinstance(order, int | np.integer) and order in (4, 6, 8)
+    require(known, f"order must be 4, 6 or 8, not {order!r}")
     return int(order)
 
 

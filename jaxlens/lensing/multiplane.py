@@ -80,14 +80,15 @@ def raytrace(
         cosmo: The cosmology.
         delta: The overdensities, near to far, of which at most eight are held at a time.
             Either an array `(shell, *pixels)`, with any batch axes after the first; or a
-            function from a traced index to a map, such as `stream_lognormal` returns; or,
-            outside `jit`, an iterator over maps or a `numpy.memmap`.
+            function from a traced index to a map, such as `stream_lognormal` returns, which
+            must answer for every shell of `z_edges`; or, outside `jit`, an iterator over maps
+            or a `numpy.memmap`.
         z_edges: The edges of the shells. To batch runs with different numbers of shells,
             pad them with `pad_shells`.
         sources: The redshifts of source planes, or a `RedshiftDistribution`.
         geometry: A `Sphere` with spins 0 and 2, or a `Patch`.
-        order: The grid points along each axis that make an interpolated value: 2 (bilinear),
-            4, 6 or 8. With 6, the terms beyond Born are good to 0.3% at the band limit.
+        order: The grid points along each axis that make an interpolated value: 4, 6 or 8.
+            With 6, the terms beyond Born are good to 0.3% at the band limit.
         iterations: For the analysis of each shell, as in `map_to_alm`.
         allow_missing_matter: As for `lensing_weights`.
 
@@ -95,7 +96,7 @@ def raytrace(
         >>> import numpy as np
         >>> from jaxlens.geometry import Patch
         >>> delta = np.random.default_rng(0).normal(size=(2, 8, 8))
-        >>> rays = raytrace(Cosmology(), delta, [0.0, 0.5, 1.0], [1.0], Patch((8, 8), 2.0), order=2)
+        >>> rays = raytrace(Cosmology(), delta, [0.0, 0.5, 1.0], [1.0], Patch((8, 8), 2.0), order=4)
         >>> rays.omega.shape
         (1, 8, 8)
     """

@@ -7,14 +7,13 @@ import operator
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxlens._arrays import require, require_good_pixels
+from jaxlens._arrays import as_callable_tree, require, require_good_pixels
 from jaxlens.geometry.base import Geometry
 
 #: The most shells, and the most pixels, in memory and in one transform at a time.
@@ -61,7 +60,7 @@ def pass_through(
         _as_shells(name, jax.ShapeDtypeStruct((1, *shell.shape), shell.dtype), geometry)
         if isinstance(shells, Sized):
             _require_count(name, len(shells), weights)
-        stream = shells if isinstance(shells, Partial | eqx.Module) else Partial(shells)
+        stream = as_callable_tree(shells)
     elif is_stream(shells):
         return _on_host(steps, name, iter(shells), weights, context, geometry)
     else:

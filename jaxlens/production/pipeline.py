@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +15,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jaxlens._arrays import require, whole_number
+from jaxlens._arrays import as_callable_tree, require, whole_number
 from jaxlens.inference.sampling import in_threads
 
 _ROWS = PartitionSpec("mocks")
@@ -153,7 +152,7 @@ def _stack(arrays: list[Any]) -> np.ndarray:
 
 def _as_pytree(function: Callable) -> Any:
     require(callable(function), f"simulate and each of then must be functions, not {function!r}")
-    return function if isinstance(function, Partial | eqx.Module) else Partial(function)
+    return as_callable_tree(function)
 
 
 def _first(key: Array, simulate: Callable, inputs: tuple[Any, ...]) -> Any:

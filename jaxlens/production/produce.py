@@ -53,13 +53,14 @@ def produce_mocks(
         folder: A new or empty folder, or that of the same set.
         simulate: A pure function of a key and one row, which gives arrays by name. Bind plans
             with `jax.tree_util.Partial`, or use a method of an `equinox.Module`: a closure's
-            arrays are compiled in as constants, which is slow.
+            arrays are compiled in as constants, anew in every call.
         parameters: An array with one row for each mock, or a dict of them.
         load: Reads what else row i needs, such as its N-body shells. It runs on the host, in
             threads, while other rows are simulated. Its result, of the same shapes for every
             row, is a third argument of `simulate`.
         then: Pure functions that are applied in turn to each result, such as summaries. Each is
-            compiled apart, so sets that share one compile it once. Only the last result is kept.
+            compiled apart, so sets that share a `Partial` compile it once. Only the last result
+            is kept.
         batch_size: Rows in a file, and on an accelerator at a time. By default, up to 64 or 64 MB.
         devices: By default, all.
         threads: Batches in progress on each device. With two, reading and writing overlap with

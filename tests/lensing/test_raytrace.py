@@ -60,7 +60,6 @@ def test_a_patch_matches_direct_sums():
 
 @pytest.mark.parametrize("dipole", [0, 6])
 def test_the_sphere_matches_straight_lines_in_space_up_to_the_poles(sphere, dipole):
-    pytest.importorskip("ducc0")
     alm = ALM.copy()
     alm[0, (ELL == 1) & (M == 1)] += 2 * dipole
     rays = trace(maps(alm), sphere)
@@ -193,7 +192,7 @@ def test_cosmologies_batch_under_jit_and_bad_traced_values_give_nan():
 
 
 @pytest.mark.recipe
-@pytest.mark.parametrize("curved", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("curved", [False, pytest.param(True, marks=pytest.mark.recipe)])
 def test_derivatives_in_both_modes_match_differences_in_float64(curved):
     with jax.enable_x64(True):
         geometry = jl.Sphere(4, dtype="float64") if curved else PATCH
@@ -224,7 +223,7 @@ def test_memory_does_not_grow_with_the_shells():
             def stream(index):
                 return scale * jnp.cos(index * jnp.arange(64.0**2)).reshape(64, 64)
 
-            return jl.raytrace(COSMO, stream, np.linspace(0, 1, count + 1), [1.0], patch, order=2)
+            return jl.raytrace(COSMO, stream, np.linspace(0, 1, count + 1), [1.0], patch, order=4)
 
         return jax.jit(traced).lower(1.0).compile().memory_analysis().temp_size_in_bytes
 
@@ -267,3 +266,16 @@ def test_terms_beyond_born_match_dorians_near_the_equator(data_dir):
     pytest.importorskip("dorian")
     differences = benchmark.against_dorian(data_dir / "nbody" / "run_a", nside=64)
     assert max(differences[0, 15]) < 0.1
+
+
+@pytest.mark.recipe
+def test_a_function_gives_its_present_shells_and_not_those_of_an_earlier_call():
+    def kappa():
+        return jl.raytrace(COSMO, stream, [0, 0.5], [0.5], jl.Patch((8, 8), 2.0), order=4).kappa
+
+    def stream(index):
+        return current[index]
+
+    current = jax.random.normal(jax.random.key(0), (1, 8, 8))
+    first, current = kappa(), -2 * current
+    np.testing.assert_allclose(kappa(), -2 * first, atol=1e-6)

@@ -200,3 +200,11 @@ def test_a_set_too_large_for_its_disk_is_refused_before_any_mock_is_made(tmp_pat
 
     with pytest.raises(OSError, match=r"need 4.4e\+06 GB"):
         jl.produce_mocks(jax.random.key(0), tmp_path, huge, np.ones(1000, np.float32))
+
+
+def test_a_function_sees_its_present_surroundings():
+    def scaled(key, x):
+        return factor * x
+
+    for factor in (2.0, 3.0):
+        assert jl.draw_mocks(jax.random.key(0), scaled, np.ones(1)) == factor

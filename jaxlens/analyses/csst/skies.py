@@ -89,7 +89,7 @@ class LognormalSkies:
         size = self.size
         first = draw_parameters(transformer_keys[0], size.training + size.validation, self.limits)
         rows = {"simulate": self.draw, "parameters": first if size.keep_maps else first[:256]}
-        maps = job.mocks("transformer", transformer_keys[1], then=[_halved], **rows)
+        maps = job.mocks("transformer", transformer_keys[1], then=[Partial(_halved)], **rows)
         second = draw_parameters(hybrid_keys[0], size.hybrid, self.limits)
         rows = {"simulate": Partial(_signal, self.mocks), "parameters": second}
         signal = job.mocks("hybrid", hybrid_keys[1], **rows)
