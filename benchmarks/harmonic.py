@@ -41,10 +41,15 @@ def sphere_rows(nside, maps, lmax=None):
     if nside <= 32:
         rivals["NumPy"] = lambda: [reference.sphere_shear(k, nside, sky.lmax) for k in kappa]
     resident = jax.device_put(kappa)
+    if nside == 512:
+        stored = jl.Sphere(nside, lmax, memory_gb=4.5)
+        title = f"our plan of {stored.nbytes / 1e9:.2g} GB"
+        rivals[title] = lambda: jl.shear_from_convergence(resident, stored, iterations=0)
     compare(
         f"convergence to shear, {maps} maps",
         lambda: jl.shear_from_convergence(resident, sky, iterations=0),
         rivals,
+        budget_s=60,
     )
 
 
