@@ -163,15 +163,14 @@ class Job(Folder):
         model.save(self.path / f"{name}.npz", overwrite=True, metadata=metadata)
 
     def finish(self, results: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Write the results, or wait for them, and remove what only a resumption needs."""
+        """Write the results and remove what only a resumption needs; or else wait for them."""
         if results is not None:
             self.conclude({**results, **self.settings}, self.key)
-        _wait_for(self.path / RESULTS)
-        if self.leads:
             storage.remove_drafts(self.path)
             for name in ["checkpoints"] + ["mocks"] * (not self.keeps_mocks):
                 if (self.path / name).exists():
                     shutil.rmtree(self.path / name)
+        _wait_for(self.path / RESULTS)
         return self.results()
 
 

@@ -61,7 +61,9 @@ def test_a_compressor_is_fitted_once_and_results_are_written_once(tmp_path):
     assert start(tmp_path).finished
     with pytest.raises(FileExistsError, match=r"another size\.nle"):
         start(tmp_path, size=dataclasses.replace(SIZE, nle={"density": "mdn"}))
+    (tmp_path / "mocks").mkdir()
     assert start(tmp_path).finish() == results
+    assert (tmp_path / "mocks").exists()
 
 
 def test_the_default_folder_is_the_first_unfinished_one(tmp_path, monkeypatch):
