@@ -112,10 +112,11 @@ def fixed(kind):
 
 
 def hybrid(key, kind):
-    theta, signal = mocks(kind, *NETWORK, lambda clean, _: [plans()[0].project(clean, PATCH)])
-    fresh = jax.tree_util.Partial(observe, plans())
+    built = plans()
+    theta, signal = mocks(kind, *NETWORK, lambda clean, _: [built[0].project(clean, PATCH)])
+    fresh = jax.tree_util.Partial(observe, built)
     network = jl.fit_hybrid_compressor(key, theta, signal, observe=fresh).compressor
-    return joined(kind, (FLOW, TEST), lambda _, gamma: [network(*seen(plans(), gamma))])
+    return joined(kind, (FLOW, TEST), lambda _, gamma: [network(*seen(built, gamma))])
 
 
 def npe(kind, name):
