@@ -67,7 +67,11 @@ def test_options_of_the_survey_are_checked(tmp_path, capsys):
 @pytest.mark.timeout(900)
 def test_the_command_runs_every_stage_on_real_files(tmp_path, monkeypatch, capsys, data_dir):
     monkeypatch.setitem(des.SIZES, "quick", TINY)
-    results = run(tmp_path, *real_survey(data_dir), "--observe", data_dir / "nbody" / "run_a")
+    # So few skies do not span the paper's strongest alignments, and the report fails there.
+    config, out = tmp_path / "survey.toml", tmp_path / "out"
+    config.write_text("[priors]\neta_IA = [-2, 2]\n")
+    observe = "--observe", data_dir / "nbody" / "run_a"
+    results = run(out, "--config", config, *real_survey(data_dir), *observe)
     assert des.table(results) in capsys.readouterr().out
     assert results["parameters"] == ["Omega_m", "S8", "w0"]
     np.testing.assert_allclose(results["truth"], [0.3, 0.8, -1], 1e-5)
@@ -91,7 +95,7 @@ def test_the_command_runs_every_stage_on_real_files(tmp_path, monkeypatch, capsy
     models += [f"compressor_{name}.npz" for name in ("cl", "peaks", "moments", "cnn")]
     others = ["alignments.png", "corner.png", "tarp.png", "results.json", "validation.txt"]
     others.append("job.npz")
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(models + others)
+    assert sorted(path.name for path in out.iterdir()) == sorted(models + others)
 
 
 @pytest.mark.recipe
