@@ -167,6 +167,15 @@ class Config(Table):
         given = {k: getattr(size, k) | v if isinstance(v, dict) else v for k, v in given.items()}
         return dataclasses.replace(size, **{"shells": max(size.shells, shells)} | given)
 
+    def ranges(self, widest: Mapping[str, tuple[float, float]]) -> dict[str, list[float]]:
+        """The keys of `[priors]`, each of which must lie within its widest range."""
+        own = self.priors.given()
+        for name, (low, high) in own.items():
+            least, most = widest[name]
+            message = f"priors.{name} must lie within [{least:.3g}, {most:.3g}]"
+            require(least <= low and high <= most, message)
+        return own
+
     def require_fit(self, *, has_runs: bool, has_shells: bool) -> None:
         """Refuse keys that the rest of the command would leave unused."""
         require(has_runs or not self.runs.given(), "[runs] describes --runs, which is not given")

@@ -62,7 +62,4 @@ class Config(config.Config):
 
     def limits(self) -> np.ndarray:
         """The ends `(parameter, 2)` of the uniform priors of lognormal mocks."""
-        for name, (low, high) in self.priors.given().items():
-            least, most = _WIDEST[name]
-            require(least <= low and high <= most, f"priors.{name} must lie within {least, most}")
-        return np.array(list((PRIOR | self.priors.given()).values()))
+        return np.array(list((PRIOR | self.ranges(_WIDEST)).values()))

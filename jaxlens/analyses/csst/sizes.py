@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxlens._arrays import require
+from jaxlens._arrays import require, whole_number
 from jaxlens.analyses.checks import require_count
 
 #: The blocks of a sample, and the side of each.
@@ -50,6 +50,7 @@ class Size:
     multiplane: bool = False
 
     def __post_init__(self) -> None:
+        whole_number("size.shells", self.shells, 2, 256)
         pixels = self.crop_pixels
         require(
             pixels in range(16, 257, 8),
@@ -59,7 +60,6 @@ class Size:
             self.field_pixels % 2 == 0 and self.field_pixels >= 2 * pixels,
             f"size.field_pixels must be even and at least {2 * pixels}, not {self.field_pixels}",
         )
-        require(2 <= self.shells <= 256, f"size.shells must be from 2 to 256, not {self.shells}")
         for name in ("training", "hybrid", "flow", "test"):
             require_count(name, getattr(self, name))
 

@@ -72,13 +72,9 @@ class Config(config.Config):
         """`des_y3_priors` for this survey. A parameter that is fixed is a number."""
         from numpyro.distributions import Normal, Uniform
 
-        table, own = des_y3_priors(), self.priors.given()
+        table, own = des_y3_priors(), self.ranges(_WIDEST)
         priors = {name: p for name, p in table.items() if not name.startswith(("m_", "dz_"))}
-        for name, (low, high) in own.items():
-            least, most = _WIDEST[name]
-            message = f"priors.{name} must lie within [{least:.3g}, {most:.3g}]"
-            require(least <= low and high <= most, message)
-            priors[name] = Uniform(low, high)
+        priors |= {name: Uniform(*ends) for name, ends in own.items()}
         if suite is not None:
             priors = _within_runs(priors, own, suite)
 

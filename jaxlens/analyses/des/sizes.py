@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxlens._arrays import require
+from jaxlens._arrays import require, whole_number
 from jaxlens.analyses.checks import require_count, require_options
 from jaxlens.inference import fit_nle
 from jaxlens.networks import fit_cnn_compressor, fit_mlp_compressor
@@ -56,11 +56,11 @@ class Size:
     multiplane: bool = False
 
     def __post_init__(self) -> None:
+        whole_number("size.shells", self.shells, 2, 256)
         require(
             self.nside in [2**power for power in range(4, 12)],
             f"size.nside must be a power of two from 16 to 2048, not {self.nside}",
         )
-        require(2 <= self.shells <= 256, f"size.shells must be from 2 to 256, not {self.shells}")
         for name in ("compressor_skies", "likelihood_skies", "test_skies"):
             require_count(name, getattr(self, name))
         fits: dict[str, Any] = {
