@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact
 
+from jaxlens.geometry._batches import in_slices
 from jaxlens.geometry.base import ARCMIN, Geometry
 
 
@@ -116,6 +117,20 @@ class Patch(Geometry):
             plane += 1j * both[..., 1, :, :]
         phase = jnp.broadcast_to(self._phase(spin).astype(plane.dtype), plane.shape)
         return jnp.fft.ifft2(plane * phase)
+
+    def multiply_modes(self, maps: Array, factor: Inexact[Array, "ny nx"]) -> Inexact[Array, "..."]:
+        """Multiply the modes of maps that are not checked by a factor at each of `wavevectors`.
+
+        Real maps stay real under a real factor, which must then be the same at opposite ones.
+        """
+        real = not (jnp.iscomplexobj(maps) or jnp.iscomplexobj(factor))
+
+        def multiply(maps: Array) -> Array:
+            modes = jnp.fft.rfft2(maps) if real else jnp.fft.fft2(maps)
+            modes *= jnp.broadcast_to(factor[:, : modes.shape[-1]].astype(modes.dtype), modes.shape)
+            return jnp.fft.irfft2(modes, self.shape) if real else jnp.fft.ifft2(modes)
+
+        return in_slices(multiply, maps, axes=2, most_bytes=2**23)
 
     def white_modes(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Complex[Array, "..."]:
         """Draw the modes of real Gaussian fields with C_ell = 1."""

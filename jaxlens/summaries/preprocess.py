@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact
 
 from jaxlens._arrays import Values, as_floating
-from jaxlens.geometry import Geometry, smooth
+from jaxlens.geometry import Geometry, Patch, smooth
+from jaxlens.geometry._batches import in_slices
 from jaxlens.geometry._weights import apply_mask, as_slice_mask, as_slices
+from jaxlens.geometry.smoothing import PatchSmoother
 from jaxlens.summaries.pca import require_components, truncate
 
 #: The paper's Fourier widths of 10, 20 and 40 modes, on its 12.8 degree blocks.
@@ -78,13 +80,13 @@ def denoise_shear(
         maps = _average_runs(maps, axis, int(reduction))
     else:
         require_components(n_components, subsets)
-    if sigma_arcmin is not None:
+    smoother = None
+    if sigma_arcmin is not None and isinstance(geometry, Patch):
+        smoother = PatchSmoother(geometry, sigma_arcmin, maps, mask)
+    elif sigma_arcmin is not None:
         maps = smooth(maps, geometry, sigma_arcmin, mask, spin=2 * (maps.dtype.kind == "c"))
-    elif mask is not None:
-        maps = apply_mask(maps, mask)
-    if n_components is None:
-        return maps
-    return _truncate_bins(maps, axis, int(bins), int(n_components), int(reduction))
+    sizes = None if n_components is None else (int(bins), int(n_components), int(reduction))
+    return _denoise(maps, mask, smoother, axis, sizes)
 
 
 def shear_to_channels(gamma: Values) -> Float[Array, "*batch 2 slice block ny nx"]:
@@ -126,8 +128,22 @@ def _average_runs(maps: Array, axis: int, factor: int) -> Array:
     return runs.mean(axis + 1)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _truncate_bins(maps: Array, axis: int, bins: int, n_components: int, reduction: int) -> Array:
-    rows = maps.reshape(*maps.shape[:axis], bins, maps.shape[axis] // bins, -1)
-    kept = truncate(rows, n_components, reduction)
-    return kept.reshape(*maps.shape[:axis], -1, *maps.shape[axis + 1 :])
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _denoise(
+    maps: Array, mask: Array | None, smoother: PatchSmoother | None, axis: int, sizes: Any
+) -> Array:
+    """Smooth or mask; then, if `sizes` gives the bins, components and reduction, truncate."""
+
+    def denoise(maps: Array, mask: Array | None) -> Array:
+        if smoother is not None:
+            maps = smoother(maps, mask)
+        elif mask is not None:
+            maps = apply_mask(maps, mask)
+        if sizes is None:
+            return maps
+        bins, n_components, reduction = sizes
+        rows = maps.reshape(*maps.shape[:axis], bins, maps.shape[axis] // bins, -1)
+        kept = truncate(rows, n_components, reduction)
+        return kept.reshape(*maps.shape[:axis], -1, *maps.shape[axis + 1 :])
+
+    return in_slices(denoise, maps, mask, axes=maps.ndim - axis, most_bytes=2**22)

@@ -27,6 +27,28 @@ def test_patch_matches_numpy(mask):
     assert peak_error(jl.smooth(GAMMA, PATCH, WIDTHS, mask), expected) < 1e-5
 
 
+@pytest.mark.parametrize("shape", [(5, 301), (229, 256)])
+def test_long_sides_in_blocks_keep_the_whole_tail_of_the_gaussian(shape):
+    rng, patch = np.random.default_rng(4), jl.Patch(shape, 6.0)
+    maps = rng.normal(size=(2, *shape))
+    weights = np.where(rng.random(shape) < 0.003, 1e15, 1)
+    lags = [np.subtract.outer(np.arange(n), np.arange(n)) for n in shape]
+
+    def convolve(x, width):
+        down, across = (np.exp(-0.5 * (lag / width) ** 2) for lag in lags)
+        return down @ x @ across
+
+    expected = convolve(maps * weights, 2.4) / convolve(weights, 2.4)
+    assert peak_error(jl.smooth(maps, patch, 14.4, weights), expected) < 1e-5
+
+
+def test_oblong_pixels_are_smoothed_alike_along_both_axes():
+    wave = np.cos(2 * np.pi * (np.arange(12)[:, None] / 12 + 2 * np.arange(15) / 15))
+    squared = (2 * np.pi) ** 2 * ((1 / 12 / 3) ** 2 + (2 / 15 / 5) ** 2)
+    expected = np.exp(-0.5 * 4**2 * squared) * wave
+    assert peak_error(jl.smooth(wave, jl.Patch((12, 15), (3, 5)), 4), expected) < 1e-5
+
+
 def test_a_point_spreads_into_a_gaussian_of_the_stated_width():
     point = np.zeros((41, 41))
     point[20, 20] = 1
