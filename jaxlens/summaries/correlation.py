@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxlens._arrays import Values, as_floating, is_traced, nan_unless, on_host, require
 from jaxlens.geometry import Geometry, Patch, Sphere
+from jaxlens.geometry._batches import in_slices
 from jaxlens.geometry._weights import as_slices, as_weights, fits, require_good_where
 from jaxlens.geometry.base import ARCMIN
 from jaxlens.summaries._pair_sums import PatchPairSums
@@ -195,8 +196,16 @@ def as_pair_weights(weights: Values | None, gamma: Any, geometry: Geometry) -> A
 
 @jax.jit
 def _shear_correlation(gamma: Array, weights: Array, plan: CorrelationPlan) -> ShearCorrelation:
+    measure = functools.partial(_measure, plan)
+    if isinstance(plan.geometry, Patch):
+        return in_slices(measure, gamma, weights, axes=3, most_bytes=2**21)
+    return measure(gamma, weights)
+
+
+def _measure(plan: CorrelationPlan, gamma: Array, weights: Array) -> ShearCorrelation:
     weights, sums = weights.astype(gamma.real.dtype), plan.sums
-    plus, minus = sums.of_shear(jnp.where(weights != 0, gamma, 0), weights)
+    seen = (jnp.where(weights != 0, part, 0) for part in (gamma.real, gamma.imag))
+    plus, minus = sums.of_shear(jax.lax.complex(*seen), weights)
     weight, separation = (jnp.broadcast_to(x, plus.shape) for x in sums.of_weights(weights))
     first, second = np.triu_indices(gamma.shape[-len(plan.geometry.pixel_shape) - 1])
     repeats = np.where(first == second, 2, 1).astype(weights.dtype)[:, None]

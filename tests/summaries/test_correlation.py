@@ -66,6 +66,13 @@ def test_paper_configuration_on_pure_noise():
     assert peak_error(result.vector, expected[:2].ravel()) < 1e-5
 
 
+@pytest.mark.parametrize("shape", [(9, 6), (1, 7)])
+def test_odd_sides_and_single_rows_match_direct_sums(shape):
+    gamma, weights = draw(12, (2, *shape))
+    result = shear_correlation(gamma, CorrelationPlan(Patch(shape, 6.0), EDGES), weights)
+    assert_matches(result, reference.shear_correlation(gamma, 6.0, EDGES, weights))
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_one_oblique_pair_fixes_the_sign_of_g2(plan, sign):
     weights = np.zeros(SHAPE)
