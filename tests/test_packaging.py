@@ -80,3 +80,38 @@ def test_the_installed_package_runs_offline_without_other_packages(owners, tmp_p
     assert run.returncode == 0, run.stderr
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SOURCES}
     assert {"jaxlens", *run.stdout.split()} == {m.removesuffix(".__init__") for m in modules}
+
+
+def modules_after(code):
+    """The top-level modules that a new interpreter holds after some code."""
+    script = f"import atexit, sys\natexit.register(lambda: print(*sys.modules))\n{code}"
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    return {name.split(".")[0] for name in output.splitlines()[-1].split()}
+
+
+@pytest.mark.recipe
+def test_importing_every_name_loads_no_heavy_package_and_starts_no_device():
+    code = """
+from jaxlens import *
+import jax, jaxlens.analyses.commands
+assert Sphere and fit_npe and io.read_map
+assert not jax._src.xla_bridge.backends_are_initialized()
+"""
+    heavy = {"astropy", "h5py", "healpy", "jax_cosmo", "matplotlib", "numpyro", "pyarrow"}
+    heavy |= {"s2fft", "sacc", "scipy"}
+    added = modules_after(code) - modules_after("import jax, flax.nnx")
+    assert {"jaxlens", "equinox"} <= added
+    assert added.isdisjoint(heavy)
+
+
+@pytest.mark.recipe
+def test_the_help_does_not_wait_for_jax():
+    loaded = modules_after("from jaxlens.analyses.cli import main; main(['run', '--help'])")
+    assert "jaxlens" in loaded
+    assert loaded.isdisjoint({"jax", "numpy"})
+
+
+def test_the_top_level_has_each_packages_names():
+    assert jl.Sphere is jl.geometry.Sphere
+    assert {"Sphere", "io", "validate"} <= set(jl.__all__) <= set(dir(jl))
+    assert not hasattr(jl, "sphere_of_influence")

@@ -142,6 +142,8 @@ class Trained(abc.ABC):
             try:
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always", UserWarning)
+                    # Those about the compilation cache say nothing of the posterior.
+                    warnings.filterwarnings("ignore", module=r"jax\._src\.compiler")
                     drawn = self.sample(keys[0], name, x)
             except ConvergenceError as error:
                 if name == self.results["default"]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlens as jl
-from jaxlens.analyses import cli, des
+from jaxlens.analyses import cli, commands, des
 from jaxlens.analyses.job import Job
 
 SIZE, KEY = des.SIZES["quick"], jax.random.key(0)
@@ -70,9 +70,9 @@ def test_the_default_folder_is_the_first_unfinished_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start("job").finish({})
     Path("job-2").mkdir()
-    assert cli._free_folder("job") == Path("job-3")
+    assert commands._free_folder("job") == Path("job-3")
     start("job-3")
-    assert cli._free_folder("job") == Path("job-3")
+    assert commands._free_folder("job") == Path("job-3")
 
 
 def test_only_a_finished_run_with_a_catalogue_is_applied(tmp_path, capsys):

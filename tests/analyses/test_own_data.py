@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import healpy
 import numpy as np
@@ -45,14 +44,12 @@ test = 128
 epochs = 1
 """
 TRUTH = [stand_ins.TRUTH["Omega_m"], 0.78]
-CACHE = {"JAX_COMPILATION_CACHE_DIR": str(Path(__file__).parents[2] / ".jax_cache")}
-CACHE["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 pytestmark = [pytest.mark.recipe, pytest.mark.timeout(1500)]
 
 
 def start(folder, *arguments, **variables):
     command = [sys.executable, "-m", "jaxlens", *map(str, arguments)]
-    return subprocess.Popen(command, cwd=folder, env=os.environ | CACHE | variables)
+    return subprocess.Popen(command, cwd=folder, env=os.environ | variables)
 
 
 def complete(*processes):
@@ -108,13 +105,14 @@ def test_a_job_that_is_killed_in_each_stage_ends_with_the_same_bytes(des):
     assert len(jl.MockSet(out / "mocks" / "tests").metadata["runs"]) == 40
 
 
-def test_the_trained_folder_alone_analyses_the_catalogue(des, tmp_path, capsys):
+def test_the_trained_folder_alone_analyses_the_catalogue(des, tmp_path, capsys, programs):
     folder, out = des[0], tmp_path / "out"
     moved = shutil.copytree(
         folder / "whole", tmp_path / "a", ignore=shutil.ignore_patterns("mocks")
     )
     arguments = ["infer", str(moved), str(folder / "catalogue.h5"), "--out", str(out)]
     cli.main(arguments)
+    assert [name for name, *_ in programs()].count("jit__measure") == 1
     assert "N-body to z = 1.61 and to a multipole of 24" in capsys.readouterr().out
     found = results(out)
     assert_finds_the_truth(found, 0.3)
