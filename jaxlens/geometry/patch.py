@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact
 
-from jaxlens.geometry._batches import in_slices
 from jaxlens.geometry.base import ARCMIN, Geometry
 
 
@@ -65,6 +64,7 @@ class Patch(Geometry):
         return 10800 / max(self.sides_arcmin)
 
     @property
+    @jax.jit
     def wavevectors(self) -> tuple[Float[Array, "ny 1"], Float[Array, "1 nx"]]:
         """`(ell_y, ell_x)` over the whole plane of `numpy.fft.fft2`."""
         y, x = (
@@ -74,6 +74,7 @@ class Patch(Geometry):
         return y[:, None], x[None, :]
 
     @property
+    @jax.jit
     def spin_phase(self) -> Complex[Array, "ny nx"]:
         """exp(2i phi) of each wavevector of the whole plane, and 1 for the mean."""
         ell_y, ell_x = self.wavevectors
@@ -83,11 +84,13 @@ class Patch(Geometry):
         return jax.lax.complex((ell_x**2 - ell_y**2) / norm, 2 * ell_x * ell_y / norm)
 
     @property
+    @jax.jit
     def ell(self) -> Float[Array, " modes"]:
         """The multipole of each mode."""
         return self._half_plane(jnp.hypot(*self.wavevectors))
 
     @property
+    @jax.jit
     def shear_factor(self) -> Float[Array, " modes"]:
         """1, but 0 for the mean."""
         return jnp.sign(self.ell)
@@ -124,13 +127,14 @@ class Patch(Geometry):
         Real maps stay real under a real factor, which must then be the same at opposite ones.
         """
         real = not (jnp.iscomplexobj(maps) or jnp.iscomplexobj(factor))
+        modes = jnp.fft.rfft2(maps) if real else jnp.fft.fft2(maps)
+        modes *= jnp.broadcast_to(factor[:, : modes.shape[-1]].astype(modes.dtype), modes.shape)
+        return jnp.fft.irfft2(modes, self.shape) if real else jnp.fft.ifft2(modes)
 
-        def multiply(maps: Array) -> Array:
-            modes = jnp.fft.rfft2(maps) if real else jnp.fft.fft2(maps)
-            modes *= jnp.broadcast_to(factor[:, : modes.shape[-1]].astype(modes.dtype), modes.shape)
-            return jnp.fft.irfft2(modes, self.shape) if real else jnp.fft.ifft2(modes)
-
-        return in_slices(multiply, maps, axes=2, most_bytes=2**23)
+    def turn_modes(self, maps: Array, *, back: bool = False) -> Complex[Array, "..."]:
+        """Turn convergence that is not checked into shear, or `back`. The mean is lost."""
+        phase = self.spin_phase.at[0, 0].set(0)
+        return self.multiply_modes(maps, phase.conj() if back else phase)
 
     def white_modes(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Complex[Array, "..."]:
         """Draw the modes of real Gaussian fields with C_ell = 1."""
@@ -138,6 +142,7 @@ class Patch(Geometry):
         return self.to_harmonic(noise) / math.sqrt(self.pixel_area_sr)
 
     @property
+    @jax.jit
     def spectrum_ell(self) -> Float[Array, " nodes"]:
         """The multipoles of one quadrant of the Fourier plane: a square grid is not isotropic."""
         rows, columns = self._quadrant
