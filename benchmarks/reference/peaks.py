@@ -1,5 +1,7 @@
 """Peak counts the plain way, with healpy on the sphere and SciPy on a patch."""
 
+import functools
+
 import healpy as hp
 import numpy as np
 from scipy import fft, ndimage, special
@@ -56,35 +58,42 @@ def sphere_heights(maps, mask, radii_arcmin, lmax, neighbours):
 
 
 def patch_heights(maps, pixel_arcmin, radii_arcmin, mask=None, padded_shape=None):
-    """The same on a patch: periodic, or masked and then padded to the given shape."""
-    seen = np.ones(maps.shape[1:], bool) if mask is None else mask
-    means = np.zeros(len(maps)) if np.iscomplexobj(maps) else maps[:, seen].mean(1)
+    """The same on a patch, at the maps' precision: periodic, or masked and then padded."""
+    seen, real = np.ones(maps.shape[1:], bool) if mask is None else mask, maps.real.dtype
+    means = np.zeros(len(maps), real) if np.iscomplexobj(maps) else maps[:, seen].mean(1)
     maps = np.where(seen, maps - means[:, None, None], 0)
     if mask is not None:
         widths = [(0, n - m) for n, m in zip(padded_shape, mask.shape, strict=True)]
         seen, maps = np.pad(seen, widths), np.pad(maps, [(0, 0), *widths])
-    ky, kx = np.meshgrid(*(2 * np.pi * fft.fftfreq(n) for n in seen.shape), indexing="ij")
+    turn, windows = _patch_filters(seen.shape, pixel_arcmin, tuple(radii_arcmin), real)
     if np.iscomplexobj(maps):
-        turn = np.exp(-2j * np.arctan2(ky, kx)) * (np.hypot(kx, ky) > 0)
-        maps = fft.ifft2(fft.fft2(maps) * turn).real
+        maps = fft.ifft2(fft.fft2(maps, workers=-1) * turn, workers=-1).real
     centre = [round(place.mean()) for place in np.nonzero(seen)]
     maps, seen = (np.roll(x, np.negative(centre), (-2, -1)) for x in (maps, seen))
-    scale = np.radians(pixel_arcmin / 60) / np.sqrt(seen.size)
-    k = np.hypot(kx, ky)[:, : seen.shape[1] // 2 + 1] / pixel_arcmin
-    phases = np.maximum(np.multiply.outer(radii_arcmin, k), 1e-30)
-    windows = 2 * special.j1(phases) / phases
+    scale = float(np.radians(pixel_arcmin / 60) / np.sqrt(seen.size))
     inside = ndimage.minimum_filter(seen, 3, mode="wrap")
     ring = np.arange(9).reshape(3, 3) != 4
 
     def peaks(modes):
-        values = fft.irfft2(modes / scale, seen.shape, workers=-1)
+        values = fft.irfft2(modes, seen.shape, workers=-1)
         highest = ndimage.maximum_filter(values, footprint=ring, mode="wrap")
         return values[inside & (values > highest)]
 
     return [
-        [peaks(modes * window) + mean for window in windows]
-        for modes, mean in _pairs(fft.rfft2(maps) * scale, means)
+        [heights + mean for heights in map(peaks, modes / scale * windows)]
+        for modes, mean in _pairs(fft.rfft2(maps, workers=-1) * scale, means)
     ]
+
+
+@functools.cache
+def _patch_filters(shape, pixel_arcmin, radii_arcmin, real):
+    """The Kaiser-Squires phases on the Fourier plane, and the top-hats on half of it."""
+    ky, kx = np.meshgrid(*(2 * np.pi * fft.fftfreq(n) for n in shape), indexing="ij")
+    turn = np.exp(-2j * np.arctan2(ky, kx)) * (np.hypot(kx, ky) > 0)
+    k = np.hypot(kx, ky)[:, : shape[1] // 2 + 1] / pixel_arcmin
+    phases = np.maximum(np.multiply.outer(radii_arcmin, k), 1e-30)
+    windows = 2 * special.j1(phases) / phases
+    return turn.astype(np.promote_types(real, np.complex64)), windows.astype(real)
 
 
 def _pairs(modes, means):

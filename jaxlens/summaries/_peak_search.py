@@ -3,30 +3,57 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxlens.geometry import Geometry, Sphere
+from jaxlens.geometry import Sphere
 from jaxlens.geometry.rings import take
 
+#: Candidates are counted in up to this many runs, so that a byte holds each partial count.
+_RUNS = 255
 
-def neighbourhoods(geometry: Geometry, footprint: np.ndarray) -> np.ndarray:
-    """Flat indices `(9, candidate)`: each pixel whose neighbours are all observed, then those.
+_STEPS = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
 
-    A patch wraps round its edges. Where a pixel has under eight neighbours, one is repeated.
+
+def neighbourhoods(sky: Sphere, footprint: np.ndarray) -> np.ndarray:
+    """Indices `(9, candidate)`: each pixel whose neighbours are all observed, then those.
+
+    Where a pixel has seven neighbours, one is repeated.
     """
-    pixels = np.flatnonzero(footprint)
-    if isinstance(geometry, Sphere):
-        import healpy
+    import healpy
 
-        around = healpy.get_all_neighbours(geometry.nside, pixels)
-        around = np.where(around < 0, around.max(0), around)
-    else:
-        y, x = np.nonzero(footprint)
-        dy, dx = np.delete(np.indices((3, 3)).reshape(2, 9, 1) - 1, 4, axis=1)
-        around = np.ravel_multi_index((y + dy, x + dx), footprint.shape, mode="wrap")
-    return np.vstack([pixels, around])[:, footprint.ravel()[around].all(0)].astype(np.int32)
+    pixels = np.flatnonzero(footprint)
+    around = healpy.get_all_neighbours(sky.nside, pixels)
+    around = np.where(around < 0, around.max(0), around)
+    return np.vstack([pixels, around])[:, footprint[around].all(0)].astype(np.int32)
+
+
+def interior(footprint: np.ndarray, padded: np.ndarray) -> np.ndarray:
+    """The pixels of a patch whose neighbours are all observed, round the edges of `padded`."""
+    inside = np.all([padded, *(np.roll(padded, step, (0, 1)) for step in _STEPS)], axis=0)
+    return inside[: footprint.shape[0], : footprint.shape[1]]
+
+
+def grid_peaks(maps: Float[Array, "map ny nx"], inside: Bool[Array, "ny nx"]) -> Array:
+    """Which pixels of the `interior` exceed all their neighbours."""
+    ny, nx = inside.shape
+    frame = jnp.concatenate([maps[:, -1:], maps, maps[:, :1]], 1)
+    frame = jnp.concatenate([frame[..., -1:], frame, frame[..., :1]], 2)
+    above = (maps > frame[:, 1 + y : 1 + y + ny, 1 + x : 1 + x + nx] for y, x in _STEPS)
+    return functools.reduce(jnp.logical_and, above, inside[None])
+
+
+def cell_heights(maps: Float[Array, "map ny nx"], inside: Bool[Array, "ny nx"]) -> Array:
+    """The height of the peak in each 2 x 2 cell, which holds one at most, or else -inf."""
+    heights = jnp.where(grid_peaks(maps, inside), maps, -jnp.inf)
+    heights = jnp.pad(
+        heights, [(0, 0), *((0, n % 2) for n in inside.shape)], constant_values=-np.inf
+    )
+    # A reduction keeps XLA from fusing the search with the strided step, which is slow.
+    heights = heights.reshape(len(maps), -1, 2, heights.shape[2]).max(2)
+    return jnp.maximum(heights[..., 0::2], heights[..., 1::2])
 
 
 def peak_heights(
@@ -36,6 +63,28 @@ def peak_heights(
     # On a CPU, one gather and a reduction take forty times as long.
     centre, *around = (take(values, row, 0) for row in rows)
     return jnp.where(centre > functools.reduce(jnp.maximum, around), centre, -jnp.inf)
+
+
+def histogram(
+    heights: Float[Array, "row pair radius column"], edges: Float[Array, "pair radius edge"]
+) -> Float[Array, "pair radius bin"]:
+    """Count the heights of all rows and columns into half-open bins."""
+    # Adding runs of rows elementwise is several times faster than a reduction on a CPU.
+    run = -(-len(heights) // _RUNS)
+    whole = (len(heights) - 1) // run * run
+    shape = (edges.shape[-1], run, *heights.shape[1:])
+    tiled = jax.lax.collapse(
+        jnp.broadcast_to(edges.transpose(2, 0, 1)[:, None, ..., None], shape), 1
+    )
+    last = heights[whole:].reshape(1, -1)
+    last = jnp.pad(last, [(0, 0), (0, tiled.shape[1] - last.size)], constant_values=-jnp.inf)
+    above, _ = jax.lax.scan(
+        lambda total, x: (total + (x >= tiled), None),
+        (last >= tiled).astype(np.uint8),
+        heights[:whole].reshape(-1, *last.shape),
+    )
+    above = above.reshape(shape).sum((1, 4), dtype=heights.dtype).transpose(1, 2, 0)
+    return above[..., :-1] - above[..., 1:]
 
 
 def widest_range(heights: np.ndarray, bins: int, least: Any) -> np.ndarray:

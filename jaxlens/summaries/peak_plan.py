@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Complex, Float, Int
+from jaxtyping import Array, Bool, Complex, Float
 
 from jaxlens._arrays import (
     Values,
@@ -19,10 +19,12 @@ from jaxlens.geometry import Geometry, Patch, Sphere
 from jaxlens.geometry._sampling import MapSampler, RingSampler, build_sampler
 from jaxlens.geometry._weights import as_weights
 from jaxlens.geometry.base import ARCMIN
-from jaxlens.summaries._peak_search import neighbourhoods
+from jaxlens.summaries._peak_search import interior, neighbourhoods
 
 #: The eight top-hat radii of the DES paper.
 DES_RADII_ARCMIN = tuple(np.geomspace(8.2, 221, 8).tolist())
+
+_NO_CANDIDATE = "mask leaves no pixel with all its neighbours, so there is no peak"
 
 
 class PeakPlan(eqx.Module):
@@ -51,8 +53,8 @@ class PeakPlan(eqx.Module):
     padded_shape: tuple[int, ...] = eqx.field(static=True, repr=False)
     windows: Float[Array, "radius nodes"] = eqx.field(repr=False)
     recentre: Complex[Array, " #modes"] = eqx.field(repr=False)
-    sampler: MapSampler | RingSampler = eqx.field(repr=False)
-    rows: Int[Array, "9 candidate"] = eqx.field(repr=False)
+    sampler: MapSampler | RingSampler | None = eqx.field(repr=False)
+    candidates: Array = eqx.field(repr=False)
 
     def __init__(
         self,
@@ -75,11 +77,15 @@ class PeakPlan(eqx.Module):
         self.padded_shape = padded.shape
         self.windows = jax.device_put(_top_hats(self.field, radii * ARCMIN))
         self.recentre = jax.device_put(_recentring(geometry, padded))
-        pixels, around = np.flatnonzero(padded), neighbourhoods(geometry, padded)
-        if not around.size:
-            raise ValueError("mask leaves no pixel with all its neighbours, so there is no peak")
-        self.sampler, rows = build_sampler(geometry, pixels)
-        self.rows = jax.device_put(rows.astype(np.int32)[np.searchsorted(pixels, around)])
+        if isinstance(geometry, Sphere):
+            pixels, around = np.flatnonzero(footprint), neighbourhoods(geometry, footprint)
+            require(around.size > 0, _NO_CANDIDATE)
+            self.sampler, rows = build_sampler(geometry, pixels)
+            candidates = rows.astype(np.int32)[np.searchsorted(pixels, around)]
+        else:
+            self.sampler, candidates = None, interior(footprint, padded)
+            require(candidates.any(), _NO_CANDIDATE)
+        self.candidates = jax.device_put(candidates)
 
     @property
     def field(self) -> Geometry:
@@ -123,6 +129,8 @@ def as_footprint(mask: Values | None, geometry: Geometry) -> tuple[np.ndarray, n
     """The observed pixels, and the same with the padding that makes a masked patch end."""
     from scipy.fft import next_fast_len
 
+    if not isinstance(geometry, Patch | Sphere):
+        raise ValueError(f"geometry must be a Patch or a Sphere, not a {type(geometry).__name__}")
     if mask is None:
         return (np.ones(geometry.pixel_shape, bool),) * 2
     if is_traced(mask):

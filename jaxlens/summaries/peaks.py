@@ -19,14 +19,19 @@ from jaxlens._arrays import (
     require,
     zero_outside,
 )
-from jaxlens.geometry import Geometry
+from jaxlens.geometry import Geometry, Sphere
 from jaxlens.geometry._sampling import RingSampler
 from jaxlens.lensing.kaiser_squires import convergence_modes
-from jaxlens.summaries._peak_search import neighbourhoods, peak_heights, widest_range
+from jaxlens.summaries._peak_search import (
+    cell_heights,
+    grid_peaks,
+    histogram,
+    interior,
+    neighbourhoods,
+    peak_heights,
+    widest_range,
+)
 from jaxlens.summaries.peak_plan import PeakPlan, as_footprint, as_ranges
-
-#: Candidates are counted in this many runs, so that a byte holds each partial count.
-_RUNS = 255
 
 
 def peak_counts(
@@ -77,6 +82,19 @@ def peak_counts(
     return _peak_counts(arrays, plan, iterations)
 
 
+@jax.jit
+def peak_counts_of_modes(modes: Array, plan: PeakPlan) -> Float[Array, "... pair radius bin"]:
+    """`peak_counts` of shear on a sphere, from the convergence's E modes `(..., bin, modes)`.
+
+    They must be those of the shear after it was zeroed outside the footprint.
+    """
+
+    def count(modes: Array, plan: PeakPlan) -> Array:
+        return _count(modes, jnp.zeros(len(modes), modes.real.dtype), modes, plan)
+
+    return _one_by_one(count, modes, 2, plan)
+
+
 def fit_peak_ranges(
     mocks: Values, plan: PeakPlan, *, least: Any = 10, iterations: Any = None
 ) -> PeakPlan:
@@ -120,9 +138,10 @@ def find_peaks(maps: Values, geometry: Geometry, mask: Values | None = None) -> 
     """
     footprint, padded = as_footprint(mask, geometry)
     array = zero_outside("maps", geometry.as_maps("maps", maps, spin=0), footprint)
-    places = np.unravel_index(neighbourhoods(geometry, padded), padded.shape)
-    rows = np.ravel_multi_index(places, footprint.shape).astype(np.int32)
-    return _find_peaks(array.reshape(-1, footprint.size), rows).reshape(array.shape)
+    maps = array.reshape(-1, *footprint.shape)
+    if isinstance(geometry, Sphere):
+        return _sphere_peaks(maps, neighbourhoods(geometry, footprint)).reshape(array.shape)
+    return _patch_peaks(maps, interior(footprint, padded)).reshape(array.shape)
 
 
 def _as_bins(name: str, maps: Values, plan: PeakPlan) -> Any:
@@ -138,21 +157,29 @@ def _as_bins(name: str, maps: Values, plan: PeakPlan) -> Any:
 
 
 def _over_radii(
-    reduce: Callable[..., Array], maps: Array, plan: PeakPlan, iterations: Any, *extras: Array
+    reduce: Callable[..., Array], modes: Array, means: Array, plan: PeakPlan, *extras: Array
 ) -> Array:
-    """Apply `reduce` to one mock's peak heights, `(candidate, pair, radius)`, a few radii at once.
+    """Apply `reduce` to one mock's peak heights, a few radii at once.
 
-    `extras` and the result are `(pair, radius, ...)`.
+    Those are `(row, pair, radius, column)`. `extras` and the result are `(pair, radius, ...)`.
     """
-    modes, means = _pair_modes(maps, plan, iterations)
+    first, second = np.triu_indices(len(modes))
+    partners = modes[second] * plan.recentre[None].astype(modes.dtype)
+    modes = modes[first] * jnp.where((first == second)[:, None], 1, partners)
+    means = jnp.where(first == second, means[first], 0)
     windows = plan.field.per_mode(plan.windows).astype(means.dtype)
 
     def measure(group: tuple[Array, ...]) -> Array:
         windows, *extras = group
-        smoothed = modes.T[:, :, None] * windows.T[:, None, :]
-        values = plan.sampler(jax.lax.collapse(smoothed, 1), plan.field).astype(means.dtype)
-        heights = peak_heights(values, plan.rows).reshape(-1, len(modes), len(windows))
-        return reduce(heights + means[None, :, None], *extras)
+        if plan.sampler is None:
+            ny, nx = plan.footprint.shape
+            values = plan.field.from_harmonic(modes * windows)[:, :ny, :nx]
+            heights = cell_heights(values, plan.candidates).swapaxes(0, 1)[:, :, None]
+        else:
+            smoothed = modes.T[:, :, None] * windows.T[:, None, :]
+            values = plan.sampler(jax.lax.collapse(smoothed, 1), plan.field).astype(means.dtype)
+            heights = peak_heights(values, plan.candidates).reshape(-1, len(modes), len(windows), 1)
+        return reduce(heights + means[None, :, None, None], *extras)
 
     if isinstance(plan.sampler, RingSampler):
         return measure((windows, *extras))
@@ -161,8 +188,8 @@ def _over_radii(
     return jax.lax.map(measure, singly)[:, :, 0].swapaxes(0, 1)
 
 
-def _pair_modes(maps: Array, plan: PeakPlan, iterations: Any) -> tuple[Array, Array]:
-    """The modes of the bins and cross maps, `(pair, modes)`, and the means that they lack."""
+def _bin_modes(maps: Array, plan: PeakPlan, iterations: Any) -> tuple[Array, Array]:
+    """The convergence's modes, `(bin, modes)`, and the means that they lack."""
     seen, pixel_axes = plan.footprint[None], tuple(range(1, maps.ndim))
     widths = [(0, n - m) for n, m in zip(plan.padded_shape, maps.shape[1:], strict=True)]
     mean = jnp.zeros((len(maps), *[1] * len(pixel_axes)), maps.real.dtype)
@@ -175,52 +202,48 @@ def _pair_modes(maps: Array, plan: PeakPlan, iterations: Any) -> tuple[Array, Ar
         modes = convergence_modes(maps, plan.field, iterations)[:, 0]
     else:
         modes = plan.field.to_harmonic(maps, 0, iterations)
-    first, second = np.triu_indices(len(maps))
-    partners = modes[second] * plan.recentre[None].astype(modes.dtype)
-    modes = modes[first] * jnp.where((first == second)[:, None], 1, partners)
-    return modes, jnp.where(first == second, mean.ravel()[first], 0).astype(modes.real.dtype)
+    return modes, mean.ravel().astype(modes.real.dtype)
 
 
-def _histogram(heights: Array, edges: Array) -> Array:
-    """Count `(candidate, pair, radius)` into the bins of `(pair, radius, edge)`."""
-    # Adding runs of candidates elementwise is several times faster than a reduction on a CPU.
-    run = -(-len(heights) // _RUNS)
-    padding = [(0, run * _RUNS - len(heights)), (0, 0), (0, 0)]
-    runs = jnp.pad(heights, padding, constant_values=-jnp.inf).reshape(_RUNS, 1, -1)
-    tiled = jnp.tile(jax.lax.collapse(edges, 0, 2).T, (1, run))
-    above, _ = jax.lax.scan(
-        lambda total, x: (total + (x >= tiled), None), jnp.zeros(tiled.shape, np.uint8), runs
-    )
-    above = above.reshape(len(tiled), run, -1).sum(1, dtype=heights.dtype).T.reshape(edges.shape)
-    return above[..., :-1] - above[..., 1:]
+def _count(modes: Array, means: Array, source: Array, plan: PeakPlan) -> Array:
+    """The counts of one mock, or NaN if the `source` of its modes holds a bad value."""
+    shape = (math.comb(len(modes) + 1, 2), len(plan.windows), plan.bins + 1)
+    counts = _over_radii(histogram, modes, means, plan, jnp.broadcast_to(plan.edges, shape))
+    return nan_unless(~has_bad_pixels(source), counts)
+
+
+def _one_by_one(count: Callable[..., Array], mocks: Array, axes: int, plan: PeakPlan) -> Array:
+    """One mock at a time stays in cache and bounds the memory, under the caller's vmap too."""
+    mocks, plan = jax.lax.stop_gradient((mocks, plan))
+    count = jax.custom_batching.sequential_vmap(count)
+    counts = jax.lax.map(lambda mock: count(mock, plan), mocks.reshape(-1, *mocks.shape[-axes:]))
+    return counts.reshape(mocks.shape[:-axes] + counts.shape[1:])
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _peak_counts(arrays: list[Array], plan: PeakPlan, iterations: Any) -> Array:
     """The counts of the first array, less those of the second if there is one."""
-    stack, plan = jax.lax.stop_gradient((jnp.stack(arrays), plan))
-    axis = -plan.footprint.ndim - 1
-    shape = (math.comb(stack.shape[axis] + 1, 2), len(plan.windows))
-    edges = jnp.broadcast_to(plan.edges, (*shape, plan.bins + 1))
 
-    # One mock at a time stays in cache and bounds the memory, under the caller's vmap too.
-    @jax.custom_batching.sequential_vmap
-    def count(maps: Array, plan: PeakPlan, edges: Array) -> Array:
-        counts = _over_radii(_histogram, maps, plan, iterations, edges)
-        return nan_unless(~has_bad_pixels(jnp.where(plan.footprint[None], maps, 0)), counts)
+    def count(maps: Array, plan: PeakPlan) -> Array:
+        seen = jnp.where(plan.footprint[None], maps, 0)
+        return _count(*_bin_modes(maps, plan, iterations), seen, plan)
 
-    mocks = jax.lax.collapse(stack, 0, stack.ndim + axis)
-    counts = jax.lax.map(lambda maps: count(maps, plan, edges), mocks)
-    counts = counts.reshape(*stack.shape[:axis], *shape, plan.bins)
+    counts = _one_by_one(count, jnp.stack(arrays), plan.footprint.ndim + 1, plan)
     return counts[0] - counts[1:].sum(0)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _all_heights(maps: Array, plan: PeakPlan, iterations: Any) -> Array:
-    return _over_radii(lambda heights: jnp.moveaxis(heights, 0, 2), maps, plan, iterations)
+    def listed(heights: Array) -> Array:
+        return jax.lax.collapse(jnp.moveaxis(heights, 0, 2), 2)
+
+    return _over_radii(listed, *_bin_modes(maps, plan, iterations), plan)
+
+
+_patch_peaks = jax.jit(grid_peaks)
 
 
 @jax.jit
-def _find_peaks(maps: Array, rows: Array) -> Array:
+def _sphere_peaks(maps: Array, rows: Array) -> Array:
     found = -jnp.inf < peak_heights(maps.T, rows).T
     return jnp.zeros(maps.shape, bool).at[:, rows[0]].set(found)

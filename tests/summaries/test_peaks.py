@@ -7,9 +7,16 @@ import pytest
 from astropy.io import fits
 
 from benchmarks.reference import peaks as reference
-from jaxlens.geometry import Patch, Sphere, _sampling
-from jaxlens.summaries._peak_search import widest_range
-from jaxlens.summaries.peaks import PeakPlan, find_peaks, fit_peak_ranges, peak_counts
+from jaxlens.geometry import GridSphere, Patch, Sphere, _sampling
+from jaxlens.lensing.kaiser_squires import convergence_modes
+from jaxlens.summaries._peak_search import histogram, widest_range
+from jaxlens.summaries.peaks import (
+    PeakPlan,
+    find_peaks,
+    fit_peak_ranges,
+    peak_counts,
+    peak_counts_of_modes,
+)
 
 PATCH = Patch((24, 27), 6.0)
 PATCH_RADII = [0, 14]
@@ -53,6 +60,9 @@ def test_sphere_matches_healpy(sky, kind, whole_maps, monkeypatch):
     plan = PeakPlan(sky, FOOTPRINT, SKY_RADII, 5, ranges=ranges)
     assert isinstance(plan.sampler, _sampling.MapSampler) == whole_maps
     assert_counts(peak_counts(maps, plan, iterations=0), heights, plan)
+    if kind is complex:
+        modes = jax.jit(convergence_modes, static_argnums=2)(maps * FOOTPRINT, sky, 0)
+        assert_counts(peak_counts_of_modes(modes[None, :, 0], plan)[0], heights, plan)
 
 
 def test_sampler_matches_healpy_in_float64_at_any_band_limit():
@@ -87,6 +97,26 @@ def test_periodic_shear_matches_scipy_in_float64():
         counts = peak_counts(maps, plan)
         assert counts.dtype == np.float64
         assert_counts(counts, reference.patch_heights(maps, 6.0, PATCH_RADII), plan)
+
+
+def test_a_long_patch_with_odd_sides_matches_scipy():
+    patch = Patch((515, 7), 6.0)
+    maps = draw(10, patch)
+    heights = reference.patch_heights(maps, 6.0, PATCH_RADII)
+    ranges = [[widest_range(h, 5, 2) for h in pair] for pair in heights]
+    plan = PeakPlan(patch, None, PATCH_RADII, 5, ranges=ranges)
+    assert_counts(peak_counts(maps, plan), heights, plan)
+
+
+@pytest.mark.parametrize("rows", [1, 255, 256, 1021])
+def test_partial_counts_never_overflow_a_byte(rows):
+    counts = jax.jit(histogram)(jnp.ones((rows, 1, 1, 3)), jnp.array([[[0.0, 1, 2]]]))
+    assert counts.tolist() == [[[0, 3 * rows]]]
+
+
+def test_an_equiangular_sphere_is_never_taken_for_a_patch():
+    with pytest.raises(ValueError, match="Patch or a Sphere, not a GridSphere"):
+        PeakPlan(GridSphere(2, "gl"))
 
 
 @pytest.mark.slow
