@@ -1,15 +1,14 @@
 """Peak counts, against healpy on the sphere and SciPy on a patch.
 
-The footprint is that of `benchmarks.spectra`. Arguments choose the nside: `64 256` by
-default. The difference is the share of the counted peaks that fall in another bin.
+The footprint is that of `benchmarks.spectra`. The difference is the share of the counted peaks
+that fall in another bin. Counts have no gradient.
 """
 
-import sys
-
+import healpy as hp
 import jax
 import numpy as np
 
-from benchmarks.harness import compare
+from benchmarks.harness import compare, timed
 from benchmarks.reference import peaks as reference
 from benchmarks.spectra import footprint
 from jaxlens.geometry import Patch, Sphere
@@ -20,45 +19,71 @@ def moved(counts, expected):
     return float(np.abs(np.asarray(counts) - expected).sum() / expected.sum())
 
 
-def run(title, plan, heights):
-    """Time four bins of noisy shear against `heights(gamma, radii)`."""
-    noise = np.random.default_rng(0).normal(0, 0.01, (4, *plan.geometry.pixel_shape, 2))
-    gamma = (noise @ [1, 1j]).astype(np.complex64)
-    plan = fit_peak_ranges(gamma, plan, iterations=0)
+def run(title, build, heights, *, batch=1, bins=4, eager=False, targets=None):
+    """Time mocks of noisy shear against `heights(gamma, plan, radii)`."""
+    plan, plan_s = timed(build)
+    shape = (batch, bins, *plan.geometry.pixel_shape, 2)
+    gamma = (np.random.default_rng(0).normal(0, 0.01, shape) @ [1, 1j]).astype(np.complex64)
+    plan = fit_peak_ranges(gamma[0], plan, iterations=0)
     on_device, edges = jax.device_put(gamma), np.asarray(plan.edges)
     radii = np.asarray(plan.radii_arcmin, float)
-    count = jax.jit(lambda gamma, plan: peak_counts(gamma, plan, iterations=0))
+
+    def count(gamma, plan):
+        return peak_counts(gamma, plan, iterations=0)
+
+    def rival():
+        return np.array([reference.histograms(heights(g, plan, radii), edges) for g in gamma])
+
+    ours = count if eager else jax.jit(count)
     peer = "SciPy" if isinstance(plan.geometry, Patch) else "healpy"
     compare(
-        f"peaks, {title}, 4 shear bins, {radii.size} radii",
-        lambda: count(on_device, plan),
-        {f"NumPy and {peer}": lambda: reference.histograms(heights(gamma, radii), edges)},
+        f"Peaks, {title}, {bins} bin{'s' * (bins > 1)}, {radii.size} radii{', eager' * eager}",
+        lambda: ours(on_device, plan),
+        {peer: rival},
         error=moved,
-        budget_s=8,
+        budget_s=4,
+        plan_s=plan_s,
+        targets=targets,
     )
 
 
-def sphere(nside):
-    mask = footprint(nside) > 0.5
-    options = {"radii_arcmin": [30, 60, 120, 221]} if nside <= 64 else {}
+def sphere(nside, **options):
+    finer, sky = 2 ** (nside - 1).bit_length(), Sphere(nside)
+    mask = footprint(finer)[hp.ang2pix(finer, *hp.pix2ang(nside, np.arange(12 * nside**2)))] > 0.5
+    radii = {"radii_arcmin": [30, 60, 120, 221]} if nside <= 64 else {}
     neighbours = reference.sphere_neighbours(mask)
     run(
-        f"nside {nside}",
-        PeakPlan(Sphere(nside), mask, **options),
-        lambda gamma, radii: reference.sphere_heights(gamma, mask, radii, 2 * nside, neighbours),
+        f"DES mask, nside {nside}",
+        lambda: PeakPlan(sky, mask, **radii),
+        lambda gamma, _, radii: reference.sphere_heights(gamma, mask, radii, 2 * nside, neighbours),
+        **options,
     )
 
 
-def patch():
-    plan = PeakPlan(Patch((256, 256), 3.0))
-    run("256 x 256", plan, lambda gamma, radii: reference.patch_heights(gamma, 3.0, radii))
+def patch(shape, masked=False, batch=1, **options):
+    mask = np.random.default_rng(1).random(shape) > 0.01 if masked else None
+    patches = f"{batch} {'masked ' * masked}patch{'es' * (batch > 1)}"
+    run(
+        f"{patches} of {shape[0]} x {shape[1]}",
+        lambda: PeakPlan(Patch(shape, 6.0), mask),
+        lambda g, plan, radii: reference.patch_heights(g, 6.0, radii, mask, plan.padded_shape),
+        batch=batch,
+        **options,
+    )
 
 
-def main(nsides=(64, 256)):
-    patch()
-    for nside in nsides:
-        sphere(nside)
+def patches():
+    patch((256, 256), targets={"SciPy": 3})
+    patch((100, 176), masked=True, batch=3, eager=True)
+    patch((512, 512), bins=1)
+
+
+def main():
+    patches()
+    sphere(48, eager=True)
+    sphere(64, targets={"healpy": 3})
+    sphere(256, targets={"healpy": 3})
 
 
 if __name__ == "__main__":
-    main([int(word) for word in sys.argv[1:]] or (64, 256))
+    main()

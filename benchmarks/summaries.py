@@ -1,13 +1,16 @@
-"""Correlation functions and denoising, against NumPy and TreeCorr.
+"""Correlation functions and denoising, against NumPy, SciPy and TreeCorr.
 
 The footprint on the sphere is that of `benchmarks.spectra`.
 """
+
+import functools
 
 import healpy as hp
 import jax
 import numpy as np
 
-from benchmarks.harness import THREADS, compare, optional, peak_error
+from benchmarks.flat import WIDTHS, gaussians, gradient_row, scipy_filter, scipy_mean
+from benchmarks.harness import THREADS, compare, optional, peak_error, timed
 from benchmarks.reference import summaries as reference
 from benchmarks.spectra import footprint
 from jaxlens.geometry import Patch, Sphere
@@ -15,40 +18,65 @@ from jaxlens.summaries import CorrelationPlan, denoise_shear, pca_denoise, shear
 from jaxlens.summaries._sphere_pair_sums import separations
 from jaxlens.survey import random_mask
 
-PATCH = Patch((64, 64), 6.0)
+BLOCK = (64, 64)
 EDGES = np.geomspace(6, 120, 6)
-WIDTHS = (12.2, 6.1, 3.1)
 
 
-def shear(slices):
+def shear(blocks, slices, shape=BLOCK):
     """Noise, and two smooth fields that change slowly with redshift."""
-    rng = np.random.default_rng(0)
-    noise = rng.normal(size=(slices + 2, 64, 64)) + 1j * rng.normal(size=(slices + 2, 64, 64))
-    fields = reference.denoise_shear(noise[:2], 6.0, [12.0], n_components=None, reduction=1)
+    noise = np.random.default_rng(0).normal(size=(blocks, slices + 2, *shape, 2)) @ [1, 1j]
+    fields = scipy_filter(noise[:, :2], gaussians(shape, [12.0]))
     depth = np.linspace(-1, 1, slices)[:, None, None]
-    return (0.02 * noise[2:] + 0.2 * (fields[0] + depth * fields[1])).astype(np.complex64)
+    signal = fields[:, :1] + depth * fields[:, 1:]
+    return (0.02 * noise[:, 2:] + 0.2 * signal).astype(np.complex64)
+
+
+def masks(blocks, shape=BLOCK):
+    keys = jax.random.split(jax.random.key(0), blocks)
+    return np.array([random_mask(key, Patch(shape, 6.0)) for key in keys])
+
+
+def describe(blocks, slices, shape, eager):
+    many = f"{blocks} x " * (blocks > 1)
+    return f"{many}{slices} slices of {shape[0]} x {shape[1]}{', eager' * eager}"
 
 
 def xi_error(result, expected):
     return max(peak_error(result.xi_plus, expected[0]), peak_error(result.xi_minus, expected[1]))
 
 
-def correlation():
-    gamma, mask = shear(8), np.asarray(random_mask(jax.random.key(0), PATCH))
-    arguments = jax.device_put((gamma, CorrelationPlan(PATCH, EDGES), mask))
-    rivals = {"NumPy": lambda: reference.shear_correlation(gamma, 6.0, EDGES, mask)}
+def correlation(blocks=1, slices=8, shape=BLOCK, *, eager=False, headline=False):
+    gamma, mask = shear(blocks, slices, shape), masks(blocks, shape)
+    plan, plan_s = timed(lambda: CorrelationPlan(Patch(shape, 6.0), EDGES))
+    arguments = jax.device_put((gamma, plan, mask[:, None]))
+
+    def each(function, *first, **options):
+        pairs = list(zip(gamma, mask, strict=True))
+        return lambda: np.stack(
+            [function(*first, g, 6.0, EDGES, m, **options) for g, m in pairs], 1
+        )
+
+    rivals = {"NumPy": each(reference.shear_correlation)} if headline else {}
     if treecorr := optional("treecorr"):
-
-        def tree(**options):
-            return reference.treecorr_correlation(
-                treecorr, gamma, 6.0, EDGES, mask, num_threads=THREADS, **options
-            )
-
-        rivals["TreeCorr, default"] = tree
-        rivals["TreeCorr, exact"] = lambda: tree(bin_slop=0, angle_slop=0)
-    measure = jax.jit(shear_correlation)
-    title = "xi+-, 8 masked slices of 64 x 64, 5 angles"
-    compare(title, lambda: measure(*arguments), rivals, error=xi_error)
+        tree = functools.partial(
+            each, reference.treecorr_correlation, treecorr, num_threads=THREADS
+        )
+        rivals["TreeCorr, default"] = tree()
+        if headline:
+            rivals["TreeCorr, exact"] = tree(bin_slop=0, angle_slop=0)
+    measure = shear_correlation if eager else jax.jit(shear_correlation)
+    title = f"xi+-, masked, {describe(blocks, slices, shape, eager)}"
+    compare(
+        title,
+        lambda: measure(*arguments),
+        rivals,
+        error=xi_error,
+        budget_s=7 if headline else 2,
+        plan_s=plan_s,
+        targets={"TreeCorr, default": 1000} if headline else None,
+    )
+    if headline:
+        gradient_row(title, lambda *a: shear_correlation(*a).vector, *arguments)
 
 
 def sphere_correlation(nside=256):
@@ -56,11 +84,12 @@ def sphere_correlation(nside=256):
     edges = hp.nside2resol(nside, arcmin=True) * np.geomspace(5, 20, 7)
     signal = reference.band_limited_shear(rng, nside, 2 * nside)[None]
     gamma = (signal + rng.normal(size=(4, mask.size, 2)) @ [0.03, 0.03j]).astype(np.complex64)
-    plan = CorrelationPlan(Sphere(nside), edges)
+    sky = Sphere(nside)
+    plan, plan_s = timed(lambda: CorrelationPlan(sky, edges))
     arguments = jax.device_put((gamma, plan, mask))
     nodes = separations(plan.geometry, np.radians(edges / 60))
     kernels = reference.sphere_kernels(2 * nside, *nodes)
-    rivals = {"NumPy and healpy": lambda: reference.healpy_correlation(gamma, mask, kernels)}
+    rivals = {"NumPy with healpy": lambda: reference.healpy_correlation(gamma, mask, kernels)}
 
     def tree(maps, **options):
         return reference.treecorr_on_sphere(
@@ -70,8 +99,15 @@ def sphere_correlation(nside=256):
     if treecorr := optional("treecorr"):
         rivals["TreeCorr, default"] = lambda: tree(gamma)
     measure = jax.jit(shear_correlation)
-    title = f"xi+-, 4 masked bins at nside {nside}, 6 angles from 5 to 20 pixels"
-    compare(title, lambda: measure(*arguments), rivals, error=xi_error, budget_s=8)
+    compare(
+        f"xi+-, DES mask, nside {nside}, 4 bins",
+        lambda: measure(*arguments),
+        rivals,
+        error=xi_error,
+        budget_s=8,
+        plan_s=plan_s,
+        targets={"TreeCorr, default": 30},
+    )
     if treecorr:
         for maps in (signal, gamma[:1]):
             ours = shear_correlation(maps, plan, mask)
@@ -95,26 +131,65 @@ def report_differences(ours, exact, noise_free):
         print(f"  TreeCorr, exact, {len(pairs)} angles, {text}")
 
 
-def denoising():
-    gamma, block = shear(8), shear(32)
-    on_device = jax.device_put((gamma, block))
-    pca, denoise = jax.jit(pca_denoise), jax.jit(denoise_shear)
-    compare(
-        "PCA, 8 slices of 64 x 64",
-        lambda: pca(on_device[0], PATCH),
-        {"NumPy": lambda: reference.pca_denoise(gamma)},
-    )
-    compare(
-        "smoothing, PCA and reduction, 32 slices of 64 x 64",
-        lambda: denoise(on_device[1], PATCH),
-        {"NumPy": lambda: reference.denoise_shear(block, 6.0, WIDTHS)},
-    )
+def gram_pca(gamma, bins=1, reduction=1):
+    """Two components of each bin of `(block, slice, ny, nx)`, by the fastest way in NumPy."""
+    rows = gamma.view(np.float32).reshape(len(gamma), bins, gamma.shape[1] // bins, -1)
+    kept = np.linalg.eigh(rows @ rows.mT).eigenvectors[..., -2:]
+    mixing = (kept @ kept.mT).reshape(len(gamma), bins, -1, reduction, rows.shape[2]).mean(3)
+    return (mixing @ rows).view(np.complex64).reshape(len(gamma), -1, *gamma.shape[2:])
+
+
+def denoising(blocks=1, shape=BLOCK, *, masked=False, eager=False, headline=False):
+    gamma, mask = shear(blocks, 32, shape), masks(blocks, shape) if masked else None
+    arguments, transfer = jax.device_put((gamma, Patch(shape, 6.0), mask)), gaussians(shape)
+
+    def with_scipy():
+        maps = scipy_mean(gamma, mask[:, None]) if masked else scipy_filter(gamma, transfer)
+        return gram_pca(maps, 4, 2)
+
+    rivals = {"SciPy": with_scipy}
+    if not masked and shape == BLOCK:
+        rivals["NumPy"] = lambda: np.array([reference.denoise_shear(g, 6.0, WIDTHS) for g in gamma])
+    denoise = denoise_shear if eager else jax.jit(denoise_shear)
+    title = f"Smoothing and PCA, {'masked, ' * masked}{describe(blocks, 32, shape, eager)}"
+    targets = dict.fromkeys(rivals, 3) if headline else None
+    compare(title, lambda: denoise(*arguments), rivals, budget_s=1, targets=targets)
+    if headline:
+        gradient_row(title, denoise_shear, *arguments)
+
+
+def pca():
+    gamma, patch = shear(1, 8), Patch(BLOCK, 6.0)
+    on_device, denoise = jax.device_put(gamma), jax.jit(pca_denoise)
+    rivals = {
+        "NumPy": lambda: reference.pca_denoise(gamma[0]),
+        "NumPy, by covariance": lambda: gram_pca(gamma),
+    }
+    compare("PCA, 8 slices of 64 x 64", lambda: denoise(on_device, patch), rivals)
+
+
+def patch_correlations():
+    correlation(headline=True)
+    correlation(eager=True)
+    correlation(3)
+    correlation(1, 3, (100, 176))
+    correlation(1, 1, (512, 512))
+
+
+def denoisings():
+    pca()
+    denoising(headline=True)
+    denoising(masked=True, headline=True)
+    denoising(eager=True)
+    denoising(33)
+    denoising(3, (100, 176), masked=True, eager=True)
+    denoising(1, (512, 512))
 
 
 def main():
-    correlation()
+    patch_correlations()
     sphere_correlation()
-    denoising()
+    denoisings()
 
 
 if __name__ == "__main__":
