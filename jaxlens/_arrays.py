@@ -85,12 +85,25 @@ def has_bad_pixels(maps: Array) -> Array:
     return ~jnp.all(abs(maps.real) + abs(maps.imag) < _LARGEST_PIXEL)
 
 
+def plainly_good(maps: Any) -> bool:
+    """Whether one pass, with no copy, shows that concrete maps in main memory have no bad pixel.
+
+    False proves nothing: the maps may be on an accelerator, or merely have huge values.
+    """
+    if isinstance(maps, Array) and [device.platform for device in maps.devices()] != ["cpu"]:
+        return False
+    flat = np.asarray(maps).ravel("K")
+    parts = flat.view(flat.real.dtype)
+    # BLAS would leave its threads spinning on the cores that XLA needs next.
+    return float(np.einsum("i,i", parts, parts)) < _LARGEST_PIXEL
+
+
 def require_good_pixels(name: str, maps: Any) -> None:
     """Raise if a concrete map holds NaN, inf, UNSEEN or masked entries.
 
     Traced maps are left alone, so that linear kernels stay transposable.
     """
-    if is_traced(maps):
+    if is_traced(maps) or plainly_good(maps):
         return
     with jax.ensure_compile_time_eval():
         if has_bad_pixels(maps):

@@ -5,6 +5,7 @@ import pytest
 from jax.test_util import check_grads
 
 from benchmarks.reference import cosmology as reference
+from jaxlens._arrays import require_good_pixels
 from jaxlens.cosmology import Cosmology, RedshiftDistribution, redshift_at_distance
 from jaxlens.lensing.born import born_convergence, lensing_weights
 
@@ -113,6 +114,18 @@ def test_sources_beyond_the_last_shell():
 def test_bad_shells(delta, z_edges, message):
     with pytest.raises(ValueError, match=message):
         born_convergence(MATTER_ONLY, delta, z_edges, [0.5, 0.55, 0.75, 1])
+
+
+@pytest.mark.parametrize("convert", [np.asarray, np.asfortranarray, jax.device_put])
+@pytest.mark.parametrize("unit", [1, 1j])
+def test_one_bad_pixel_is_found_and_a_huge_one_is_not_bad(convert, unit):
+    maps = np.ones((3, 50), np.complex64 if unit == 1j else np.float32)
+    for value in (np.nan, np.inf, -1.6375e30):
+        (maps.imag if unit == 1j else maps)[2, 48] = value
+        with pytest.raises(ValueError, match="maps holds NaN"):
+            require_good_pixels("maps", convert(maps[:, ::2]))
+        require_good_pixels("maps", convert(maps[:, 1::2]))
+    require_good_pixels("maps", convert(1e25 * maps[:2]))
 
 
 def test_lenstools_planes(data_dir):
