@@ -93,8 +93,15 @@ def shear_rotation(centre_dec: float, ra_offset: np.ndarray, dec: np.ndarray) ->
     It is parallel transport along the great circle to the centre, followed by
     the quarter turn from (south, east) to (east, north).
     """
-    half_turn = np.arctan2(
-        np.sin(ra_offset / 2) * np.sin((dec + centre_dec) / 2),
-        np.cos(ra_offset / 2) * np.cos((dec - centre_dec) / 2),
+    return -np.exp(1j * transport_angle(centre_dec, ra_offset, dec))
+
+
+def transport_angle(to_dec: Any, ra_offset: np.ndarray, dec: np.ndarray, dtype: Any = float) -> Any:
+    """The phase that shear gains along a great circle, from one (theta, phi) basis to another.
+
+    The offset is from the destination. Differences are taken before the cast to `dtype`.
+    """
+    across, mean, along = (
+        np.asarray(angle / 2, dtype) for angle in (ra_offset, dec + to_dec, dec - to_dec)
     )
-    return -np.exp(4j * half_turn)
+    return 4 * np.arctan2(np.sin(across) * np.sin(mean), np.cos(across) * np.cos(along))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlens.geometry.base import ARCMIN
 from jaxlens.geometry.patch import Patch
-from jaxlens.geometry.projection import pixel_coordinates, shear_rotation
+from jaxlens.geometry.projection import pixel_coordinates, shear_rotation, transport_angle
 
 
 class Placed(NamedTuple):
@@ -43,12 +43,8 @@ def on_sphere(nside: int, ra: np.ndarray, dec: np.ndarray, dtype: Any) -> Placed
 
     pixel = sphere_pixels(nside, ra, dec)
     theta, phi = healpy.pix2ang(nside, pixel)
-    centre_dec = np.pi / 2 - theta
-    across, mean, along = (
-        (angle / 2).astype(dtype) for angle in (ra - phi, dec + centre_dec, dec - centre_dec)
-    )
-    turn = np.arctan2(np.sin(across) * np.sin(mean), np.cos(across) * np.cos(along))
-    return Placed(slice(None), pixel, phase(4 * turn))
+    turn = transport_angle(np.pi / 2 - theta, ra - phi, dec, dtype)
+    return Placed(slice(None), pixel, phase(turn))
 
 
 def on_patches(
