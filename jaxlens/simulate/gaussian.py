@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxlens._arrays import Values, is_traced, nan_unless, on_host, require
 from jaxlens.cosmology.parameters import as_real
 from jaxlens.geometry.base import Geometry
+from jaxlens.simulate._threefry import unrolled
 
 #: How far rounding may take a correlation matrix from symmetric and semi-definite.
 _ROUNDING = 1e-4
@@ -99,7 +100,7 @@ def safe_sqrt(x: Array) -> Array:
 
 def synthesise(key: Array, amplitude: Array, geometry: Geometry, shape: tuple[int, ...]) -> Array:
     """Draw `(*shape, ..., *pixels)` from the square roots `(..., nodes)` of spectra."""
-    white = geometry.white_modes(key, shape + amplitude.shape[:-1], amplitude.dtype)
+    white = geometry.white_modes(unrolled(key), shape + amplitude.shape[:-1], amplitude.dtype)
     return gaussian_from_white(white, amplitude, geometry)
 
 
@@ -164,6 +165,6 @@ def _gaussian_fields(
 def _correlated_fields(
     key: Array, factor: Array, geometry: Geometry, valid: Any, shape: tuple[int, ...]
 ) -> Array:
-    white = geometry.white_modes(key, (*shape, 1, len(factor)), factor.dtype)
+    white = geometry.white_modes(unrolled(key), (*shape, 1, len(factor)), factor.dtype)
     white = jnp.broadcast_to(white, shape + factor.shape[:2] + white.shape[-1:])
     return geometry.from_harmonic(filtered(white, nan_unless(valid, factor), geometry).sum(-2))

@@ -15,6 +15,7 @@ from jaxlens.cosmology.limber import check_shells, require_covered
 from jaxlens.cosmology.parameters import Cosmology, as_real, common_precision
 from jaxlens.cosmology.table import PowerTable
 from jaxlens.geometry.base import Geometry
+from jaxlens.simulate._threefry import unrolled
 from jaxlens.simulate.gaussian import (
     as_shape,
     as_spectra,
@@ -253,7 +254,7 @@ def _lognormal_spectra(model: LognormalModel, geometry: Geometry) -> Array:
 def _draw_lognormal(
     key: Array, model: LognormalModel, geometry: Geometry, shape: tuple[int, ...]
 ) -> Array:
-    white = geometry.white_modes(key, shape + model.shift.shape, model.amplitude.dtype)
+    white = geometry.white_modes(unrolled(key), shape + model.shift.shape, model.amplitude.dtype)
     return lognormal_from_white(white, model, geometry)
 
 

@@ -1,9 +1,8 @@
 """Random deviates that cost little on a CPU.
 
-Shape noise needs billions of deviates. On a CPU, JAX runs its Threefry hash as a
-loop over whole arrays, and sines one at a time. Here the same hash (Salmon et al.,
-*Parallel Random Numbers: As Easy as 1, 2, 3*, 2011) and a Box-Muller transform are
-plain arithmetic, which compiles into one vectorised pass with its consumer.
+Shape noise needs billions of deviates, and on a CPU JAX takes sines one at a time. Here a
+Box-Muller transform is plain arithmetic, as is the hash, so that both compile into one
+vectorised pass with their consumer.
 """
 
 import math
@@ -14,20 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = np.uint32(0x1BD11BDA)
-
-
-def threefry(words: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """Hash the counters `(x, y)` under two key words, by Threefry-2x32 with 20 rounds."""
-    schedule = (words[0], words[1], words[0] ^ words[1] ^ _PARITY)
-    x, y = x + schedule[0], y + schedule[1]
-    for group in range(1, 6):
-        for bits in _ROTATIONS[(group - 1) % 2]:
-            x = x + y
-            y = ((y << bits) | (y >> (32 - bits))) ^ x
-        x, y = x + schedule[group % 3], y + (schedule[(group + 1) % 3] + group)
-    return x, y
+from jaxlens.simulate._threefry import threefry
 
 
 def uniform_pair(key: Array, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:

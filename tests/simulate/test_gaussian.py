@@ -6,6 +6,7 @@ from jax.test_util import check_grads
 
 from jaxlens.geometry import Patch, Sphere
 from jaxlens.simulate import correlated_gaussian_fields, gaussian_fields
+from jaxlens.simulate._threefry import unrolled
 
 KEY, PATCH = jax.random.key(0), Patch((32, 33), 10.0)
 ELL = np.asarray(PATCH.spectrum_ell)
@@ -14,6 +15,23 @@ ELL = np.asarray(PATCH.spectrum_ell)
 def white(matrix):
     """The covariance per multipole that gives pixels this covariance."""
     return np.multiply.outer(matrix, np.full(ELL.size, PATCH.pixel_area_sr))
+
+
+@pytest.mark.parametrize(
+    ("new_key", "dtype", "partitionable"),
+    [
+        (jax.random.key, "float32", True),
+        (jax.random.PRNGKey, "complex64", True),
+        (jax.random.key, "float64", True),
+        (jax.random.key, "float32", False),
+        (lambda seed: jax.random.key(seed, impl="rbg"), "float32", True),
+    ],
+)
+def test_an_unrolled_key_draws_what_jax_draws(new_key, dtype, partitionable):
+    with jax.enable_x64(dtype == "float64"), jax.threefry_partitionable(partitionable):
+        keys = jax.random.split(new_key(3))
+        draw = jax.jit(jax.vmap(lambda key: jax.random.normal(key, (3, 7), dtype)))
+        np.testing.assert_array_equal(draw(unrolled(keys)), draw(keys))
 
 
 def test_spectrum_on_the_sphere_matches_anafast():

@@ -10,8 +10,9 @@ from scipy import stats
 from benchmarks.reference import survey as reference
 from jaxlens.cosmology import RedshiftDistribution
 from jaxlens.geometry import Patch, Sphere
+from jaxlens.simulate._threefry import threefry
 from jaxlens.survey import Survey, add_shape_noise
-from jaxlens.survey._deviates import normal_pair, threefry, uniform_pair
+from jaxlens.survey._deviates import normal_pair, uniform_pair
 
 KEY = jax.random.key(0)
 PATCH = Patch((400, 400), 2.0)
