@@ -95,11 +95,12 @@ def born_convergence(
             "which must lie along its first axis"
         )
     require_good_pixels("delta", shells)
-    return _weighted_sum(weights, shells)
+    return weighted_sum(weights, shells)
 
 
 @jax.jit
-def _weighted_sum(weights: Array, delta: Array) -> Array:
+def weighted_sum(weights: Array, delta: Array) -> Array:
+    """Multiply `(shell, *pixels)` by `(sum, shell)`, in the precision of the maps."""
     return jnp.tensordot(weights.astype(delta.dtype), delta, 1, precision="highest")
 
 

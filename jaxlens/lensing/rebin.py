@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxlens._arrays import Values, as_floating, is_traced, nan_unless, require, require_good_pixels
 from jaxlens.cosmology.background import as_edges, gauss_legendre, line_of_sight
 from jaxlens.cosmology.parameters import Cosmology, check_cosmology, common_precision
-from jaxlens.lensing.born import _weighted_sum
+from jaxlens.lensing.born import weighted_sum
 
 _OVERLAP_NODES = 6
 #: Forgives the rounding of edges that were stored in float32, or to six decimals.
@@ -79,7 +79,7 @@ def rebin_shells(
         f"but is {shells.dtype} of shape {shells.shape}",
     )
     require_good_pixels("delta", shells)
-    return _weighted_sum(weights, shells)
+    return weighted_sum(weights, shells)
 
 
 @jax.jit

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 from jaxtyping import Array
 
@@ -19,6 +20,7 @@ from jaxlens.geometry.base import Geometry
 #: The most shells, and the most pixels, in memory and in one transform at a time.
 _SHELLS_AT_ONCE = 8
 _PIXELS_AT_ONCE = 2**25
+_KEPT = "kept"
 
 
 class Pass(NamedTuple):
@@ -33,6 +35,11 @@ class Pass(NamedTuple):
     start: Callable[..., Any]
     add: Callable[..., Any]
     finish: Callable[..., Any]
+
+
+def keep(maps: Array) -> Array:
+    """Mark maps of `Pass.add` that a gradient stores, if the shells are all in memory anyway."""
+    return checkpoint_name(maps, _KEPT)
 
 
 def is_stream(shells: Any) -> bool:
@@ -67,11 +74,11 @@ def pass_through(
         delta = _as_shells(name, shells, geometry)
         _require_count(name, len(delta), weights)
         stream = Partial(_pick, delta)
-    return _on_device(steps, geometry.pixel_shape, stream, weights, context)
+    return _on_device(steps, geometry.pixel_shape, not callable(shells), stream, weights, context)
 
 
 def _pick(delta: Array, index: Array) -> Array:
-    return delta[index]
+    return jnp.take(delta, index, axis=0, mode="clip")
 
 
 def _as_shells(name: str, shells: Any, geometry: Geometry) -> Any:
@@ -108,15 +115,17 @@ def _grouped(weights: Any, pixel_shape: tuple[int, ...]) -> tuple[Any, int, int]
     return jax.tree.map(split, weights), groups, size
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _on_device(
-    steps: Pass, pixel_shape: tuple[int, ...], stream: Any, weights: Any, context: Any
+    steps: Pass, pixel_shape: tuple[int, ...], held: bool, stream: Any, weights: Any, context: Any
 ) -> Any:
     grouped, groups, size = _grouped(weights, pixel_shape)
     indices = np.minimum(np.arange(groups * size, dtype=np.int32), _count(weights) - 1)
 
-    # A gradient then keeps the state before each group, and none of its maps.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
+    # A gradient then stores the state before each group and, of a stream, none of the maps.
+    policy = jax.checkpoint_policies.save_only_these_names(_KEPT) if held else None
+
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
     def step(state: Any, group: Any) -> tuple[Any, None]:
         return steps.add(state, jax.vmap(stream)(group[0]), group[1], context), None
 

@@ -1,5 +1,6 @@
 """Several copies of a survey's footprint on one simulated sky."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -18,6 +19,8 @@ from jaxlens.geometry._weights import as_one_mask
 #: Quarter turns about the pole, each with or without a half turn about the x axis.
 _ROTATIONS = tuple(itertools.product((False, True), range(4)))
 _MOST_OVERLAP = 0.02
+#: The pixels of a run, in a `Cover`.
+_RUN = 16
 
 
 class Footprints(eqx.Module):
@@ -82,12 +85,48 @@ class Footprints(eqx.Module):
 
     def spread(self, values: Array) -> Array:
         """Turn values `(..., n)` in the footprint's pixels into maps."""
-        batch = values.shape[:-1]
-        maps = jnp.zeros((*batch, math.prod(self.pixel_shape)), values.dtype)
-        maps = maps.at[..., self.pixels[0]].set(
-            values, indices_are_sorted=True, unique_indices=True
-        )
-        return maps.reshape(batch + self.pixel_shape)
+        own = self.pixels[0]
+        # A scatter of the values themselves would transpose the maps, twice.
+        source = jnp.full(math.prod(self.pixel_shape), len(own), own.dtype)
+        source = source.at[own].set(jnp.arange(len(own), dtype=own.dtype), unique_indices=True)
+        maps = _take_from_each(values.reshape(-1, len(own)), source, mode="fill", fill_value=0)
+        return maps.reshape(values.shape[:-1] + self.pixel_shape)
+
+
+class Cover(eqx.Module):
+    """Short runs of pixels that cover some footprints: far cheaper to gather than single pixels."""
+
+    runs: Array = eqx.field(repr=False)
+    places: Array = eqx.field(repr=False)
+    length: int = eqx.field(static=True)
+
+    def __init__(self, footprints: Footprints) -> None:
+        self.length = math.gcd(math.prod(footprints.pixel_shape), _RUN)
+        run, offset = np.divmod(np.asarray(footprints.pixels), self.length)
+        runs = np.flatnonzero(np.bincount(run.ravel()))
+        places = np.searchsorted(runs, run) * self.length + offset
+        self.runs, self.places = (jax.device_put(x.astype(np.int32)) for x in (runs, places))
+
+    @property
+    def pixels(self) -> Array:
+        """The flat index of each covered pixel."""
+        offsets = jnp.arange(self.length, dtype=self.runs.dtype)
+        return (self.runs[:, None] * self.length + offsets[None]).ravel()
+
+    def gather(self, maps: Array) -> Array:
+        """Turn `(map, *pixels)` into `(map, covered pixel)`."""
+        rows = maps.reshape(len(maps), -1, self.length)
+        return _take_from_each(rows, self.runs, mode="clip").reshape(len(maps), -1)
+
+    def cut(self, values: Array) -> Array:
+        """Turn `(map, covered pixel)` into `(copy, map, n)`, for the n pixels of a footprint."""
+        return _take_from_each(values, self.places, mode="clip").swapaxes(0, 1)
+
+
+def _take_from_each(maps: Array, index: Array, **options: Any) -> Array:
+    """`maps[:, index]`, which XLA would write with the first axis last, and then transpose."""
+    take = functools.partial(jnp.take, axis=0, **options)
+    return jax.vmap(take)(maps, jnp.broadcast_to(index, (len(maps), *index.shape)))
 
 
 def _rotated(pixels: np.ndarray, npix: int) -> np.ndarray:

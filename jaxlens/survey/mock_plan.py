@@ -15,7 +15,7 @@ from jaxlens.geometry import Geometry
 from jaxlens.geometry._weights import as_one_mask
 from jaxlens.geometry.sightlines import require_sightlines
 from jaxlens.simulate.gaussian import as_spectra
-from jaxlens.survey.copies import Footprints
+from jaxlens.survey.copies import Cover, Footprints
 from jaxlens.survey.shapes import ShapeCatalogue
 from jaxlens.survey.survey import Survey
 
@@ -59,6 +59,7 @@ class MockPlan(eqx.Module):
 
     geometry: Geometry
     footprints: Footprints
+    cover: Cover = eqx.field(repr=False)
     nz: RedshiftDistribution = eqx.field(repr=False)
     variance: Array = eqx.field(repr=False)
     occupied: Array = eqx.field(repr=False)
@@ -106,6 +107,7 @@ class MockPlan(eqx.Module):
             occupied = (noise > 0) & (share.ravel() > 0)
         inside = occupied.any(0)
         self.footprints = Footprints(geometry, inside.reshape(share.shape), footprints)
+        self.cover = Cover(self.footprints)
         self.variance, self.occupied = jax.device_put((noise[:, inside], occupied[:, inside]))
         self.nz = _stacked([survey.nz] if realisations is None else realisations, survey.slices)
         self.window = None if window is None else as_spectra("window", window, geometry)[0]

@@ -15,9 +15,9 @@ from jaxlens.cosmology.background import as_edges
 from jaxlens.cosmology.limber import WIDEST_CELL
 from jaxlens.cosmology.parameters import as_real, common_precision
 from jaxlens.geometry.harmonic import scale_modes
-from jaxlens.lensing.born import lensing_weights, shell_kernels
+from jaxlens.lensing.born import lensing_weights, shell_kernels, weighted_sum
 from jaxlens.lensing.lens_planes import DEFAULT_ORDER, LensPlanes, Tracer, lens_planes
-from jaxlens.lensing.shell_groups import Pass, pass_through
+from jaxlens.lensing.shell_groups import Pass, keep, pass_through
 from jaxlens.survey.mock_plan import MockPlan
 
 #: Source planes in each shell, for the terms that involve the sources' own overdensity.
@@ -141,57 +141,84 @@ def _weigh(
     return _Weights(lens_planes(kernels), sums[:, :3], nan_unless(valid, lensing.T), sums[:, 3])
 
 
-def _empty(plan: MockPlan, dtype: Any) -> tuple[Array, TracedSky, Tracer | None]:
-    """The running sums and the sky, with g1 and g2 along an axis of their own, and any rays."""
+class _Component(NamedTuple):
+    """The sums of g1, or of g2, over the plan's cover."""
 
-    def zeros(*shape: int) -> Array:
-        return jnp.zeros(shape + plan.footprints.pixels.shape, dtype)
+    running: Array  # (2, pixel): A and B
+    lensing: Array  # (bin, pixel), as are the rest
+    alignment: Array
+    clustered_lensing: Array
+    clustered_alignment: Array
 
-    sky, tracer = TracedSky(*(zeros(plan.bins, parts) for parts in (2, 2, 1, 2, 2))), None
+
+def _empty(plan: MockPlan, dtype: Any) -> tuple[Array, list[_Component], Tracer | None]:
+    """The sources' overdensity, the sums of both components, and any rays."""
+    pixels, tracer = plan.cover.pixels, None
+    running, sums = (jnp.zeros((rows, pixels.size), dtype) for rows in (2, plan.bins))
     if plan.multiplane:
-        tracer = Tracer.start(plan.geometry, plan.footprints.pixels.ravel(), DEFAULT_ORDER, dtype)
-    return zeros(2, 2), sky, tracer
+        tracer = Tracer.start(plan.geometry, pixels, DEFAULT_ORDER, dtype)
+    return sums, [_Component(running, *[sums] * 4)] * 2, tracer
 
 
 def _add(state: Any, delta: Array, weights: _Weights, plan: MockPlan) -> Any:
-    """Add a group of shells to the running sums and to the sky."""
-    (running, sky, tracer), geometry = state, plan.geometry
+    """Add a group of shells to the sums."""
+    (overdensity, components, tracer), geometry = state, plan.geometry
+
+    def gather(maps: Array) -> Array:
+        return plan.cover.gather(maps).astype(overdensity.dtype)
+
     modes = geometry.to_harmonic(delta[:, None], 0, plan.iterations)
     modes = modes if plan.window is None else scale_modes(modes, geometry.per_mode(plan.window))
-    gamma = geometry.from_harmonic(scale_modes(modes, geometry.shear_factor), 2)
-    gamma = plan.footprints.gather(gamma)
-    lensed = gamma = jnp.stack([gamma.real, gamma.imag], 1)
+    shear = geometry.from_harmonic(scale_modes(modes, geometry.shear_factor), 2)
+    lensed = gamma = [keep(gather(part)) for part in (shear.real, shear.imag)]
     if tracer is not None:
         # The lenses' convergence has the band limit and the window of their shear.
-        born = jnp.concatenate([plan.footprints.gather(geometry.from_harmonic(modes)), gamma], 1)
-        born = jax.lax.collapse(born, 2).astype(running.dtype)
+        born = jnp.stack([gather(geometry.from_harmonic(modes)), *gamma], 1)
         tracer, effects, _ = tracer.cross(geometry, modes[:, 0], born, weights.planes)
-        lensed = effects[:, 2:4].reshape(gamma.shape)
-    delta = plan.footprints.gather(delta)[:, None]
+        lensed = [effects[:, 2], effects[:, 3]]
+    delta = gather(delta)
+    sources = [_total(weights.seen[:, i], delta) for i in (0, 1)]
+    components = [
+        _add_component(*parts, delta, sources, weights)
+        for parts in zip(components, gamma, lensed, strict=True)
+    ]
+    return overdensity + sources[0], components, tracer
 
-    def total(weight: Any, maps: Array) -> Array:
-        weight, maps = weight.astype(running.dtype), maps.astype(running.dtype)
-        return jnp.tensordot(weight, maps, (0, 0), precision="highest")
 
+def _add_component(
+    sums: _Component,
+    gamma: Array,
+    lensed: Array,
+    delta: Array,
+    sources: list[Array],
+    weights: _Weights,
+) -> _Component:
+    """No map is broadcast here: on a CPU, the sum in its gradient would cost more than the rest."""
     nearer = np.triu(np.ones((len(delta),) * 2, np.float32), 1)
-    ahead = running[None] + total(nearer[..., None] * weights.planes.running[:, None], lensed)
-    shear = delta[:, None] * jnp.concatenate([ahead, lensed[:, None]], 1)
-    added = TracedSky(
-        lensing=total(weights.lensing, lensed),
-        alignment=total(weights.alignment, gamma),
-        overdensity=total(weights.seen[:, 0], delta),
-        clustered_lensing=total(*(jax.lax.collapse(x, 0, 2) for x in (weights.seen, shear))),
-        clustered_alignment=total(weights.alignment, delta * gamma),
+    clustered = _total(weights.seen[:, 2], delta * lensed)
+    for i, earlier in enumerate(jnp.unstack(sums.running)):
+        within_group = _total(nearer * weights.planes.running[:, i, None], lensed)
+        clustered += _total(weights.seen[:, i], delta * within_group)
+        clustered += sources[i] * jnp.stack([earlier] * len(clustered))
+    added = _Component(
+        running=_total(weights.planes.running, lensed),
+        lensing=_total(weights.lensing, lensed),
+        alignment=_total(weights.alignment, gamma),
+        clustered_lensing=clustered,
+        clustered_alignment=_total(weights.alignment, delta * gamma),
     )
-    running += total(weights.planes.running, lensed)
-    return running, jax.tree.map(jnp.add, sky, added), tracer
+    return jax.tree.map(jnp.add, sums, added)
 
 
-def _finish(state: Any, _: MockPlan) -> TracedSky:
-    def join(x: Array) -> Array:
-        return (x[:, 0] if x.shape[1] == 1 else jax.lax.complex(x[:, 0], x[:, 1])).swapaxes(0, 1)
+def _total(weights: Array, maps: Array) -> Array:
+    return weighted_sum(weights.T, maps)
 
-    return jax.tree.map(join, state[1])
+
+def _finish(state: Any, plan: MockPlan) -> TracedSky:
+    overdensity, components, _ = state
+    shear = jax.tree.map(jax.lax.complex, *components)._asdict()
+    del shear["running"]
+    return jax.tree.map(plan.cover.cut, TracedSky(overdensity=overdensity, **shear))
 
 
 _PASS = Pass(_empty, _add, _finish)

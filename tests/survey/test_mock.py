@@ -58,6 +58,16 @@ def test_without_clustering_it_is_born_and_kaiser_squires(sphere, plan, sky):
     assert_close(jl.observe_sky(None, sky, plan, source_bias=0)[0], expected, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:3 footprints")
+def test_ragged_footprints_that_overlap_hold_their_part_of_the_whole_sky(sphere, sky):
+    mask = np.random.default_rng(1).random(NPIX) < np.linspace(0.5, -0.3, NPIX)
+    plan = jl.MockPlan(sphere, SURVEY, mask, footprints=3)
+    assert plan.footprints.overlap.any()
+    cut = jl.trace_sky(KEY, COSMO, DELTA, EDGES, plan)
+    for part, whole in zip(jax.tree.leaves(cut), jax.tree.leaves(sky), strict=True):
+        assert_close(part, np.asarray(whole)[0][:, plan.footprints.pixels].swapaxes(0, 1), 1e-5)
+
+
 @pytest.mark.recipe
 def test_multiplane_lensing_is_that_of_raytrace_and_the_rest_stays_first_order(sphere):
     window = np.exp(-np.arange(17) / 16)
