@@ -15,6 +15,7 @@ Each table is `(pair, band, node)`: for each pair of masks, the mean coupled pow
 in a band per unit of true power at a node.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -144,10 +145,17 @@ def _sphere_tables(power: np.ndarray, mean: np.ndarray, top: int) -> Tabulator:
     ell, mask_ell = np.arange(mean.shape[1]), np.arange(power.shape[2])
     x, weights = roots_legendre((mask_ell.size + ell.size + top) // 2)
     terms = power.reshape(-1, mask_ell.size) * (2 * mask_ell + 1) / (4 * np.pi)
-    xi = terms @ wigner_d(mask_ell.size - 1, 0, 0, x) * weights
+    legendre = wigner_d(max(mask_ell.size, ell.size) - 1, 0, 0, x)
+    xi = terms @ legendre[: mask_ell.size] * weights
+
+    @functools.cache
+    def functions(m: int, n: int) -> np.ndarray:
+        if n < 0:  # The nodes are symmetric about 0.
+            return functions(m, -n)[:, ::-1] * (-1.0) ** ell[:, None]
+        return wigner_d(ell.size - 1, m, n, x) if m else legendre[: ell.size]
 
     def table(channel: Channel, pairs: np.ndarray) -> np.ndarray:
-        d = wigner_d(ell.size - 1, *channel, x)
+        d = functions(*channel)
         rows = (xi[pairs, None] * (mean @ d)).reshape(-1, x.size)
         return (rows @ d.T * (ell + 0.5)).reshape(len(pairs), *mean.shape)
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Complex, Float, Int
 
-from jaxlens.geometry.rings import take
 from jaxlens.geometry.sphere import Sphere
 
 
@@ -14,15 +13,15 @@ def group_products(
     amplitude: Float[Array, "group size"],
 ) -> Float[Array, "*batch field field group"]:
     """Sum amplitude**2 Re(a conj(b)) over each group of modes, for all fields a and b."""
+    flat = modes.reshape(-1, *modes.shape[-2:])
 
-    def one_group(group: tuple[Array, Array]) -> Array:
-        chosen = take(modes, group[0], modes.ndim - 1)
-        scale = jnp.broadcast_to(group[1].astype(chosen.real.dtype), chosen.shape)
-        parts = jnp.concatenate([chosen.real * scale, chosen.imag * scale], axis=-1)
-        return jnp.einsum("...am,...bm->...ab", parts, parts, precision="highest")
+    def products(fields: Array) -> Array:
+        # With the fields last, a mode is one row to gather.
+        rows = jnp.take(jnp.concatenate([fields.real, fields.imag]).T, index, axis=0, mode="clip")
+        rows = (rows * amplitude[..., None].astype(rows.dtype)).reshape(len(index), -1, len(fields))
+        return jnp.einsum("gma,gmb->abg", rows, rows, precision="highest")
 
-    # One group at a time stays in the cache.
-    return jnp.moveaxis(jax.lax.map(one_group, (index, amplitude)), 0, -1)
+    return jax.vmap(products)(flat).reshape(*modes.shape[:-1], modes.shape[-2], len(index))
 
 
 @jax.jit

@@ -134,9 +134,18 @@ def _near_separations(sky: Sphere, edges: np.ndarray, reach: float) -> tuple[np.
     return total[count > 0] / count[count > 0], count[count > 0] * sky.pixel_area_sr / centres.size
 
 
+@jax.custom_jvp
 def _self_pairs(*parts: Array) -> Array:
     """Sum the products of real maps `(..., bin, npix)`, part by part, into `(..., bin, bin, 1)`."""
     return bin_products(list(parts), list(parts)).sum(-1, keepdims=True)
+
+
+@_self_pairs.defjvp
+def _self_pairs_jvp(parts: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """A matrix product rounds worse than the sum, but its transpose is ten times faster."""
+    pairs = zip(tangents, parts, strict=True)
+    half = sum(jnp.matmul(tangent, part.mT, precision="highest") for tangent, part in pairs)
+    return _self_pairs(*parts), (half + jnp.matrix_transpose(half))[..., None]
 
 
 def _binned(spectra: Array, own: Array, kernel: Array) -> Array:

@@ -58,8 +58,18 @@ def pseudo_cl(
     """
     maps, mask = _with_mask("gamma", as_slices(gamma, plan.geometry), plan)
     coupling = coupling_of(plan, SHEAR if maps.dtype.kind == "c" else SCALAR)
-    noise = _noise_level(noise_variance, coupled_noise, maps, mask, plan.geometry)
+    noise = _noise_level(noise_variance, coupled_noise, maps.shape, mask, plan.geometry)
     return _pseudo_cl(maps, mask, noise, plan.bands, coupling, iterations, masked, decouple)
+
+
+def pseudo_cl_of_modes(
+    modes: Array, plan: PseudoClPlan, noise_variance: Values | None = None
+) -> Spectra:
+    """`pseudo_cl` of shear that is masked and analysed already: `(..., bin, 2, modes)`."""
+    shape = modes.shape[:-2] + plan.geometry.pixel_shape
+    mask = _mask_for("modes", shape, plan)
+    noise = _noise_level(noise_variance, None, shape, mask, plan.geometry)
+    return _of_modes(modes, noise, plan.bands, coupling_of(plan, SHEAR), True)
 
 
 def cross_pseudo_cl(
@@ -144,6 +154,13 @@ def _pseudo_cl(
     decouple: bool,
 ) -> Spectra:
     modes = masked_modes(maps, mask, bands.geometry, iterations, weighted=masked)
+    return _of_modes(modes, noise, bands, coupling, decouple)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _of_modes(
+    modes: Array, noise: Array | None, bands: BandPlan, coupling: Coupling, decouple: bool
+) -> Spectra:
     spectra = auto_spectra(modes, bands)
     values, names = spectra.values, spectra.names
     if noise is not None:
@@ -196,18 +213,24 @@ def _apply(matrices: Array, values: Array, names: tuple[str, ...]) -> Array:
 
 def _with_mask(name: str, maps: Any, plan: PseudoClPlan) -> tuple[Any, Any]:
     """Check maps against the plan's mask, and give that their rank."""
-    if not fits(plan.mask.shape, maps.shape):
-        raise ValueError(
-            f"plan has masks for {len(plan.mask)} bins, but {name} has shape {maps.shape}"
-        )
-    with jax.ensure_compile_time_eval():
-        mask = plan.mask.reshape((1,) * (maps.ndim - plan.mask.ndim) + plan.mask.shape)
+    mask = _mask_for(name, maps.shape, plan)
     require_good_where(maps, mask)
     return maps, mask
 
 
+def _mask_for(name: str, shape: tuple[int, ...], plan: PseudoClPlan) -> Array:
+    if not fits(plan.mask.shape, shape):
+        raise ValueError(f"plan has masks for {len(plan.mask)} bins, but {name} has shape {shape}")
+    with jax.ensure_compile_time_eval():
+        return plan.mask.reshape((1,) * (len(shape) - plan.mask.ndim) + plan.mask.shape)
+
+
 def _noise_level(
-    variance: Values | None, level: Values | None, maps: Any, mask: Any, geometry: Geometry
+    variance: Values | None,
+    level: Values | None,
+    map_shape: tuple[int, ...],
+    mask: Any,
+    geometry: Geometry,
 ) -> Any:
     """The coupled noise of each bin, which broadcasts to `(..., bin)`."""
     if variance is None and level is None:
@@ -218,14 +241,14 @@ def _noise_level(
     shape = noise.shape
     if variance is None or shape[-axes:] != geometry.pixel_shape:
         shape += (1,) * axes
-    if noise.dtype.kind == "c" or not fits(shape, maps.shape):
+    if noise.dtype.kind == "c" or not fits(shape, map_shape):
         raise ValueError(
             f"{name} is {noise.dtype} of shape {noise.shape}, but must be real and broadcast "
-            f"to the bins of gamma, whose shape is {maps.shape}"
+            f"to the bins of gamma, whose shape is {map_shape}"
         )
     area = None if variance is None else geometry.pixel_area_sr
     with jax.ensure_compile_time_eval():
-        noise = noise.reshape((1,) * (maps.ndim - len(shape)) + shape)
+        noise = noise.reshape((1,) * (len(map_shape) - len(shape)) + shape)
         noise = _couple_noise(noise, mask, area, axes)
         require(~jnp.isnan(noise), f"{name} must be finite and non-negative within the mask")
     return noise

@@ -19,7 +19,12 @@ from jaxlens.geometry.windows import healpix_window
 from jaxlens.summaries._cross_spectra import cross_spectra
 from jaxlens.summaries.bands import BandPlan, band_powers
 from jaxlens.summaries.pseudo_cl_plan import PseudoClPlan
-from jaxlens.summaries.spectra import cross_pseudo_cl, predict_pseudo_cl, pseudo_cl
+from jaxlens.summaries.spectra import (
+    cross_pseudo_cl,
+    predict_pseudo_cl,
+    pseudo_cl,
+    pseudo_cl_of_modes,
+)
 
 PATCH, EDGES = Patch((6, 5), 30.0), [100, 250, 480]
 RNG = np.random.default_rng(0)
@@ -229,6 +234,12 @@ def test_wigner_d(m, n):
         (2 * ell[:, None] + 1) / 4 / np.pi
     )
     np.testing.assert_allclose(wigner_d(300, m, n, np.cos(theta))[2:], expected, atol=1e-11)
+
+
+def test_modes_give_the_spectra_of_their_maps(plan):
+    modes = PATCH.to_harmonic(jax.device_put(GAMMA * MASKS), 2)
+    expected = pseudo_cl(GAMMA, plan, noise_variance=[0.5, 2.0]).values
+    assert peak_error(pseudo_cl_of_modes(modes, plan, [0.5, 2.0]).values, expected) < 1e-5
 
 
 def test_cross_spectra(sky):
