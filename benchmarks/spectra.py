@@ -1,7 +1,8 @@
 """Pseudo-Cl and its coupling matrix, against NumPy and NaMaster.
 
 The footprint is DES Y3's if JAXLENS_TEST_DATA names the folder of outside data,
-and else a cap of the same area.
+and else a cap of the same area. `--accuracy` compares with NaMaster at both resolutions, also with
+its treatment of the mask, and times nothing.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import healpy as hp
 import jax
 import numpy as np
 
-from benchmarks.harness import compare, optional, peak_error
+from benchmarks.harness import compare, optional, peak_error, timed
 from benchmarks.reference import spectra as reference
 from jaxlens.geometry import Patch, Sphere
 from jaxlens.summaries.bands import BandPlan, band_powers
@@ -38,41 +39,56 @@ def error(result, expected):
     return peak_error(result.values, expected)
 
 
-def many_small_mocks(count=32):
-    sky, mask, edges = Sphere(64, spins=(2,)), footprint(64), square_root_edges(128, 8)
-    gamma = reference.seeded_shear(64, 4)
-    coupling = reference.sphere_coupling(mask, 128, edges)
+def many_small_mocks(nside=48, count=7):
+    mask, edges = footprint(nside), square_root_edges(2 * nside, 8)
+    gamma = reference.seeded_shear(nside, 4)
+    coupling = reference.sphere_coupling(mask, 2 * nside, edges)
     mocks = jax.device_put(np.stack([gamma] * count).astype(np.complex64))
-    plan = PseudoClPlan(sky, mask, edges)
+    plan, plan_s = timed(lambda: PseudoClPlan(Sphere(nside), mask, edges))
     measure = jax.jit(jax.vmap(lambda g, plan: pseudo_cl(g, plan, 0), (0, None)))
 
     def one():
-        return reference.decouple(reference.sphere_band_powers(gamma * mask, 128, edges), coupling)
+        coupled = reference.sphere_band_powers(gamma * mask, 2 * nside, edges)
+        return reference.decouple(coupled, coupling)
 
     compare(
-        f"pseudo-Cl, {count} mocks of 4 bins, nside 64, no iterations",
+        f"Pseudo-Cl, {count} mocks of 4 bins, nside {nside}, no iterations",
         lambda: measure(mocks, plan),
-        {"NumPy and healpy": lambda: np.array([one() for _ in range(count)])},
+        {"NumPy with healpy": lambda: np.array([one() for _ in range(count)])},
         error=error,
-        budget_s=2,
+        plan_s=plan_s,
     )
 
 
-def patch():
+def patch(shape=(100, 176)):
     rng, edges = np.random.default_rng(0), np.geomspace(100, 1800, 9)
-    gamma, mask = rng.normal(size=(8, 128, 128, 2)) @ [1, 1j], rng.random((128, 128))
-    arguments = jax.device_put((gamma, BandPlan(Patch((128, 128), 6.0), edges), mask))
-    measure = jax.jit(band_powers)
+    gamma, mask = rng.normal(size=(8, *shape, 2)) @ [1, 1j], rng.random(shape)
+    plan, plan_s = timed(lambda: BandPlan(Patch(shape, 6.0), edges))
+    arguments, measure = jax.device_put((gamma, plan, mask)), jax.jit(band_powers)
     compare(
-        "band powers, 8 masked bins of 128 x 128",
+        f"Band powers, 8 masked bins of {shape[0]}x{shape[1]}",
         lambda: measure(*arguments),
         {"NumPy": lambda: reference.patch_band_powers(gamma * mask, 6.0, edges)},
         error=error,
+        plan_s=plan_s,
     )
 
 
-def survey(nside, nmt, **options):
-    sky = Sphere(nside, **options)
+def gradient(maps, plan):
+    forward = jax.jit(lambda maps, plan: (pseudo_cl(maps, plan, 0).ee * 1e9).sum())
+    slopes = jax.jit(jax.grad(forward))
+    compare(
+        f"Gradient of pseudo-Cl, 4 bins, nside {plan.geometry.nside}, no iterations",
+        lambda: slopes(maps, plan),
+        {"our forward pass": lambda: forward(maps, plan)},
+        error=None,
+        targets={"our forward": 1 / 3},
+    )
+
+
+def survey(nside, nmt, iterations=(0,), targets=None):
+    """Time the coupling and then the spectra, and return the maps and their plan."""
+    sky, sky_s = timed(lambda: Sphere(nside))
     mask, gamma = footprint(nside), reference.seeded_shear(nside, 4)
     lmax, edges = sky.lmax, square_root_edges(sky.lmax, 28)
     built = {}
@@ -90,41 +106,55 @@ def survey(nside, nmt, **options):
             plan.windows()[0, :, : lmax + 1], workspace.get_bandpower_windows()[0, :, 0]
         )
 
-    rivals = {"NaMaster": build_workspace} if nmt else {}
-    compare(
-        f"coupling, nside {nside}, 28 bands", build_plan, rivals, error=window_error, budget_s=2
+    def namaster(steps):
+        return reference.namaster_pseudo_cl(nmt, built["workspace"], gamma, mask, lmax, steps)
+
+    seconds = compare(
+        f"Coupling matrix of the DES mask, nside {nside}, 28 bands",
+        build_plan,
+        {"NaMaster": build_workspace} if nmt else {},
+        error=window_error,
+        budget_s=2,
+        targets=targets,
     )
-    maps, measure = jax.device_put(gamma.astype(np.complex64)), jax.jit(pseudo_cl, static_argnums=2)
-
-    def namaster(iterations):
-        return reference.namaster_pseudo_cl(nmt, built["workspace"], gamma, mask, lmax, iterations)
-
-    for iterations in (0, 3):
+    maps = jax.device_put(gamma.astype(np.complex64))
+    for steps in iterations:
         compare(
-            f"pseudo-Cl, 4 bins, nside {nside}, {iterations} iterations",
-            lambda n=iterations: measure(maps, built["plan"], n),
-            {"NaMaster": lambda n=iterations: namaster(n)} if nmt else {},
+            f"Pseudo-Cl, 4 bins, nside {nside}, {steps or 'no'} iterations",
+            lambda steps=steps: pseudo_cl(maps, built["plan"], steps),
+            {"NaMaster": lambda steps=steps: namaster(steps)} if nmt else {},
             error=error,
             budget_s=3,
+            plan_s=sky_s + seconds["jaxlens"],
+            targets=targets,
         )
-    if nmt:
-        same = PseudoClPlan(sky, mask, edges, mask_lmax=3 * nside - 1, mask_iterations=3)
-        difference = error(measure(maps, same, 0), namaster(0))
-        print(
-            f"  with NaMaster's band limit and iterations for the mask: difference {difference:.1e}"
-        )
+    return maps, built["plan"]
 
 
-def main(nside=(256, 512), **options):
+def accuracy(nside, nmt):
+    sky, mask, gamma = Sphere(nside, spins=(2,)), footprint(nside), reference.seeded_shear(nside, 4)
+    edges = square_root_edges(sky.lmax, 28)
+    workspace = reference.namaster_workspace(nmt, mask, sky.lmax, edges)
+    expected = reference.namaster_pseudo_cl(nmt, workspace, gamma, mask, sky.lmax, 0)
+    as_namaster = {"mask_lmax": 3 * nside - 1, "mask_iterations": 3}
+    for name, options in ("by default", {}), ("with its treatment of the mask", as_namaster):
+        spectra = pseudo_cl(gamma, PseudoClPlan(sky, mask, edges, **options), 0)
+        print(f"nside {nside}, from NaMaster {name}: {error(spectra, expected):.1e} of the peak")
+
+
+def main():
     patch()
     many_small_mocks()
     nmt = optional("pymaster")
-    for size in nside:
-        survey(size, nmt, **options)
+    gradient(*survey(256, nmt))
+    survey(512, nmt, (0, 3), {"NaMaster": 4})
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--nside", type=int, nargs="+")
-    parser.add_argument("--memory-gb", type=float)
-    main(**vars(parser.parse_args()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--accuracy", action="store_true")
+    if not parser.parse_args().accuracy:
+        main()
+    elif namaster := optional("pymaster"):
+        for size in (256, 512):
+            accuracy(size, namaster)

@@ -37,9 +37,17 @@ def plane_weights(Omega_m, w0, z_edges, z_source):
     return 1.5 * Omega_m * (first - second / np.interp(z_source, z, chi)[:, None])
 
 
-def mock_shear(Omega_m, w0, delta, z_edges, z, nz, lmax, A_IA, eta_IA, m, source_bias, noise):
-    """`nz` is `(bin, len(z))`, normalised, and `noise` is `(bin, npix)`."""
-    gamma = np.stack([shear_of(shell, lmax) for shell in delta])
+def shear_planes(Omega_m, w0, delta, z_edges, z_source, lmax):
+    """Born shear, summed before it is transformed."""
+    kappa = plane_weights(Omega_m, w0, z_edges, z_source).astype(delta.dtype) @ delta
+    return np.stack([shear_of(plane, lmax) for plane in kappa])
+
+
+def mock_shear(
+    Omega_m, w0, delta, z_edges, z, nz, lmax, A_IA, eta_IA, m, source_bias, noise, pixels=...
+):
+    """`nz` is `(bin, len(z))`, normalised. `noise` and the result are `(bin, pixels)`."""
+    gamma, delta = np.stack([shear_of(shell, lmax)[pixels] for shell in delta]), delta[:, pixels]
     lensing = plane_weights(Omega_m, w0, z_edges, z)
     aligned = -A_IA * 0.01388 * Omega_m / growth(Omega_m, w0, z) * ((1 + z) / 1.62) ** eta_IA
     holder = np.searchsorted(z_edges, z) - 1

@@ -24,7 +24,7 @@ REFERENCES = Path(__file__).parents[1] / "cosmology" / "references"
 KEY, COSMO, PATCH = jax.random.key(0), Cosmology(), Patch((32, 32), 10.0)
 Z_EDGES = np.array([0, 0.05, 0.2, 0.5, 1.0])
 PIXEL = PATCH.pixel_area_sr**0.5
-ELL = reference.multipoles(32, PIXEL)
+ELL = reference.multipoles((32, 32), PIXEL)
 POWER_LAW = PowerTable([0.01, 1], [0, 4], [[3e4, 300], [1200, 12]], extrapolate=True)
 
 
@@ -90,7 +90,7 @@ def test_skewness_of_the_convergence_is_that_of_n_body_runs():
     patch, z_edges = Patch((128, 128), 30.0), np.linspace(0, 1, 6)
     delta = draw_lognormal(KEY, lognormal_model(COSMO, z_edges, patch), patch, (200,))
     kappa = np.asarray(born_convergence(COSMO, delta, z_edges, [1.0]), float)
-    x = np.maximum(reference.multipoles(128, 0.5), 1e-9)
+    x = np.maximum(reference.multipoles((128, 128), 0.5), 1e-9)
     smooth = np.fft.irfft2(np.fft.rfft2(kappa) * 2 * j1(x) / x)
     assert smooth.std() == pytest.approx(0.00314, rel=0.03)
     assert np.mean(smooth**3) / smooth.var() ** 2 == pytest.approx(75, abs=18)
