@@ -16,12 +16,14 @@ from jaxlens._arrays import (
     is_traced,
     nan_unless,
     on_host,
+    plainly_good,
     real_dtype,
     require,
     require_good_pixels,
+    zero_outside,
 )
 from jaxlens.geometry._batches import in_slices
-from jaxlens.geometry._weights import apply_mask, as_map_weights, as_weights
+from jaxlens.geometry._weights import as_map_weights, as_weights
 from jaxlens.geometry.base import ARCMIN, Geometry, require_spin
 from jaxlens.geometry.harmonic import filter_maps
 from jaxlens.geometry.patch import Patch
@@ -62,10 +64,10 @@ def smooth(
     if mask is not None:
         mask = as_weights("mask", mask, geometry)
         mask = as_map_weights("mask", mask, maps, len(geometry.pixel_shape))
-    if not is_traced(maps, mask):
-        with jax.ensure_compile_time_eval():
-            maps = jax.device_put(maps)
-            require_good_pixels("maps", maps if mask is None else apply_mask(maps, mask))
+    if mask is None:
+        require_good_pixels("maps", maps)
+    elif not is_traced(maps, mask) and not plainly_good(maps):
+        zero_outside("maps", maps, mask)
     if isinstance(geometry, Patch):
         return PatchSmoother(geometry, sigma_arcmin, maps, mask)(maps, mask)
     require_spin(maps, spin)
@@ -143,6 +145,16 @@ class PatchSmoother(eqx.Module):
         self.patch, self.sigma_arcmin = patch, sigma
         self.spans = tuple(int(span) if span < 0.6 * n else n for n in patch.shape)
 
+    @property
+    def transfer(self) -> Array:
+        """The periodic kernel's factor at each of the patch's `wavevectors`."""
+        sigma = self.sigma_arcmin * ARCMIN
+        y, x = (
+            jnp.exp(-0.5 * jnp.outer(sigma, ell.astype(sigma.dtype)) ** 2)
+            for ell in self.patch.wavevectors
+        )
+        return jnp.matmul(y.T, x / len(x), precision="highest")
+
     def __call__(self, maps: Any, mask: Any) -> Array:
         """Smooth periodically if `mask` is None, and otherwise take the weighted mean."""
         return _periodic(maps, self) if mask is None else _bounded_mean(maps, mask, self)
@@ -150,9 +162,7 @@ class PatchSmoother(eqx.Module):
 
 @jax.jit
 def _periodic(maps: Array, smoother: PatchSmoother) -> Array:
-    sigma = smoother.sigma_arcmin * ARCMIN
-    y, x = (jnp.exp(-0.5 * jnp.outer(sigma, ell) ** 2) for ell in smoother.patch.wavevectors)
-    return smoother.patch.multiply_modes(maps, jnp.matmul(y.T, x / len(x), precision="highest"))
+    return smoother.patch.multiply_modes(maps, smoother.transfer)
 
 
 @jax.jit

@@ -32,8 +32,9 @@ def neighbourhoods(sky: Sphere, footprint: np.ndarray) -> np.ndarray:
 
 def interior(footprint: np.ndarray, padded: np.ndarray) -> np.ndarray:
     """The pixels of a patch whose neighbours are all observed, round the edges of `padded`."""
-    inside = np.all([padded, *(np.roll(padded, step, (0, 1)) for step in _STEPS)], axis=0)
-    return inside[: footprint.shape[0], : footprint.shape[1]]
+    for axis in (0, 1):
+        padded = padded & np.roll(padded, 1, axis) & np.roll(padded, -1, axis)
+    return padded[: footprint.shape[0], : footprint.shape[1]]
 
 
 def grid_peaks(maps: Float[Array, "map ny nx"], inside: Bool[Array, "ny nx"]) -> Array:

@@ -79,7 +79,9 @@ def _pca_denoise(maps: Array, mask: Array | None, pixel_axes: int, n_components:
 def truncate(rows: Array, n_components: int, average: int = 1) -> Array:
     """Project `(..., slice, pixel)` on its leading components; average runs of slices."""
     parts = (rows.real, rows.imag) if jnp.iscomplexobj(rows) else (rows,)
-    projector = _projector(sum(_matmul(part, part.mT) for part in parts), n_components)
+    # A product with `part.mT` would cost a transposed copy.
+    products = (jnp.einsum("...ip,...jp->...ij", part, part, precision="highest") for part in parts)
+    projector = _projector(sum(products), n_components)
     *batch, slices, _ = rows.shape
     averaged = projector.reshape(*batch, slices // average, average, slices).mean(-2)
     kept = [_matmul(averaged, part) for part in parts]

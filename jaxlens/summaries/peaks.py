@@ -16,6 +16,7 @@ from jaxlens._arrays import (
     has_bad_pixels,
     is_traced,
     nan_unless,
+    plainly_good,
     require,
     zero_outside,
 )
@@ -137,11 +138,11 @@ def find_peaks(maps: Values, geometry: Geometry, mask: Values | None = None) -> 
     Peaks and `mask` are as in `PeakPlan`. The mask must not be traced.
     """
     footprint, padded = as_footprint(mask, geometry)
-    array = zero_outside("maps", geometry.as_maps("maps", maps, spin=0), footprint)
-    maps = array.reshape(-1, *footprint.shape)
+    array = geometry.as_maps("maps", maps, spin=0)
+    _require_good("maps", array, footprint)
     if isinstance(geometry, Sphere):
-        return _sphere_peaks(maps, neighbourhoods(geometry, footprint)).reshape(array.shape)
-    return _patch_peaks(maps, interior(footprint, padded)).reshape(array.shape)
+        return _sphere_peaks(array, neighbourhoods(geometry, footprint))
+    return _patch_peaks(array, interior(footprint, padded))
 
 
 def _as_bins(name: str, maps: Values, plan: PeakPlan) -> Any:
@@ -151,9 +152,13 @@ def _as_bins(name: str, maps: Values, plan: PeakPlan) -> Any:
             f"{name} has shape {array.shape}, but needs an axis of one or more redshift "
             f"bins before its pixels: use {name}[None] for a single map"
         )
-    if not is_traced(array, plan):
-        zero_outside(name, array, plan.footprint)
+    _require_good(name, array, plan.footprint)
     return array
+
+
+def _require_good(name: str, maps: Any, footprint: Any) -> None:
+    if not is_traced(maps, footprint) and not plainly_good(maps):
+        zero_outside(name, maps, footprint)
 
 
 def _over_radii(
@@ -240,10 +245,13 @@ def _all_heights(maps: Array, plan: PeakPlan, iterations: Any) -> Array:
     return _over_radii(listed, *_bin_modes(maps, plan, iterations), plan)
 
 
-_patch_peaks = jax.jit(grid_peaks)
+@jax.jit
+def _patch_peaks(maps: Array, inside: Array) -> Array:
+    return grid_peaks(maps.reshape(-1, *inside.shape), inside).reshape(maps.shape)
 
 
 @jax.jit
 def _sphere_peaks(maps: Array, rows: Array) -> Array:
-    found = -jnp.inf < peak_heights(maps.T, rows).T
-    return jnp.zeros(maps.shape, bool).at[:, rows[0]].set(found)
+    flat = maps.reshape(-1, maps.shape[-1])
+    found = -jnp.inf < peak_heights(flat.T, rows).T
+    return jnp.zeros(flat.shape, bool).at[:, rows[0]].set(found).reshape(maps.shape)

@@ -12,6 +12,7 @@ from jaxlens._arrays import Values, as_floating
 from jaxlens.geometry import Geometry, Patch, smooth
 from jaxlens.geometry._batches import in_slices
 from jaxlens.geometry._weights import apply_mask, as_slice_mask, as_slices
+from jaxlens.geometry.harmonic import scale_modes
 from jaxlens.geometry.smoothing import PatchSmoother
 from jaxlens.summaries.pca import require_components, truncate
 
@@ -85,8 +86,9 @@ def denoise_shear(
         smoother = PatchSmoother(geometry, sigma_arcmin, maps, mask)
     elif sigma_arcmin is not None:
         maps = smooth(maps, geometry, sigma_arcmin, mask, spin=2 * (maps.dtype.kind == "c"))
-    sizes = None if n_components is None else (int(bins), int(n_components), int(reduction))
-    return _denoise(maps, mask, smoother, axis, sizes)
+    if n_components is None:
+        return _smooth_or_mask(maps, mask, smoother)
+    return _denoise(maps, mask, smoother, axis, int(bins), int(n_components), int(reduction))
 
 
 def shear_to_channels(gamma: Values) -> Float[Array, "*batch 2 slice block ny nx"]:
@@ -128,22 +130,35 @@ def _average_runs(maps: Array, axis: int, factor: int) -> Array:
     return runs.mean(axis + 1)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+def _smooth_or_mask(maps: Any, mask: Any, smoother: PatchSmoother | None) -> Any:
+    if smoother is not None:
+        return smoother(maps, mask)
+    return maps if mask is None else apply_mask(maps, mask)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _denoise(
-    maps: Array, mask: Array | None, smoother: PatchSmoother | None, axis: int, sizes: Any
+    maps: Array,
+    mask: Array | None,
+    smoother: PatchSmoother | None,
+    axis: int,
+    bins: int,
+    n_components: int,
+    reduction: int,
 ) -> Array:
-    """Smooth or mask; then, if `sizes` gives the bins, components and reduction, truncate."""
+    pixels = maps.shape[axis + 1 :]
+
+    def truncated(maps: Array) -> Array:
+        kept = truncate(jax.lax.collapse(maps, axis + 2), n_components, reduction)
+        return kept.reshape(*kept.shape[:-1], *pixels)
 
     def denoise(maps: Array, mask: Array | None) -> Array:
-        if smoother is not None:
-            maps = smoother(maps, mask)
-        elif mask is not None:
-            maps = apply_mask(maps, mask)
-        if sizes is None:
-            return maps
-        bins, n_components, reduction = sizes
-        rows = maps.reshape(*maps.shape[:axis], bins, maps.shape[axis] // bins, -1)
-        kept = truncate(rows, n_components, reduction)
-        return kept.reshape(*maps.shape[:axis], -1, *maps.shape[axis + 1 :])
+        if smoother is None or mask is not None or not jnp.iscomplexobj(maps):
+            return truncated(_smooth_or_mask(maps, mask, smoother))
+        # Modes have the components of their maps, and once averaged are fewer to transform.
+        return jnp.fft.ifft2(truncated(scale_modes(jnp.fft.fft2(maps), smoother.transfer)))
 
-    return in_slices(denoise, maps, mask, axes=maps.ndim - axis, most_bytes=2**22)
+    maps = maps.reshape(*maps.shape[:axis], bins, -1, *pixels)
+    mask = None if mask is None else jnp.expand_dims(mask, axis)
+    kept = in_slices(denoise, maps, mask, axes=len(pixels) + 1, most_bytes=2**22)
+    return jax.lax.collapse(kept, axis, axis + 2)
