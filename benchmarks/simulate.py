@@ -3,6 +3,7 @@
 GLASS draws other phases, so its difference is that of the maps' dispersion.
 """
 
+import functools
 import itertools
 
 import jax
@@ -80,21 +81,23 @@ def on_the_sphere(nside, targets=None):
         kappa = jl.born_convergence(COSMO, jl.lognormal_shells(KEY, COSMO, edges, sky), edges, nz)
         return jl.shear_from_convergence(kappa, sky, iterations=0)
 
+    @functools.cache
+    def shift():
+        return np.asarray(jl.lognormal_model(COSMO, edges, sky).shift, float)
+
     def with_glass():
         # GLASS's own step to shear would iterate, and download healpy's pixel weights.
         weights = np.asarray(nz.weights) @ mocks.plane_weights(0.3, -1.0, edges, np.asarray(nz.z))
-        kappa = weights @ np.array(list(glass_shells(glass, ccl, edges, shift, sky)))
+        kappa = weights @ np.array(list(glass_shells(glass, ccl, edges, shift(), sky)))
         return np.stack([mocks.shear_of(one, sky.lmax) for one in kappa])
 
-    model, model_s = timed(lambda: jl.lognormal_model(COSMO, edges, sky))
-    shift = np.asarray(model.shift, float)
     compare(
         f"A new cosmology to 4 shear maps by 24 lognormal shells, nside {nside}",
         ours,
         {"GLASS with CCL": with_glass} if glass and ccl else {},
         error=lambda ours, theirs: np.abs(np.std(ours, -1) / np.std(theirs, -1) - 1).max(),
         budget_s=3,
-        plan_s=plan_s + model_s,
+        plan_s=plan_s,
         targets=targets,
     )
 

@@ -77,20 +77,28 @@ class Footprints(eqx.Module):
         array = jnp.asarray(as_floating("maps", maps))
         if array.shape[-len(self.pixel_shape) :] != self.pixel_shape:
             raise ValueError(f"maps has shape {array.shape}, but must end in {self.pixel_shape}")
-        return self.spread(self.gather(array))
+        return _cut(self, array)
 
     def gather(self, maps: Array) -> Array:
         """The values in each copy, `(..., copy, n)`, in the order of the footprint's pixels."""
-        return maps.reshape(*maps.shape[: -len(self.pixel_shape)], -1)[..., self.pixels]
+        values = _take_from_each(maps.reshape(-1, math.prod(self.pixel_shape)), self.pixels)
+        return values.reshape(maps.shape[: -len(self.pixel_shape)] + self.pixels.shape)
 
     def spread(self, values: Array) -> Array:
         """Turn values `(..., n)` in the footprint's pixels into maps."""
-        own = self.pixels[0]
-        # A scatter of the values themselves would transpose the maps, twice.
-        source = jnp.full(math.prod(self.pixel_shape), len(own), own.dtype)
-        source = source.at[own].set(jnp.arange(len(own), dtype=own.dtype), unique_indices=True)
-        maps = _take_from_each(values.reshape(-1, len(own)), source, mode="fill", fill_value=0)
+        rows, size = values.reshape(-1, values.shape[-1]), math.prod(self.pixel_shape)
+
+        def scatter(row: Array, own: Array) -> Array:
+            return jnp.zeros(size, row.dtype).at[own].set(row, unique_indices=True)
+
+        # With one index for all rows, XLA would transpose the maps.
+        maps = jax.vmap(scatter)(rows, jnp.broadcast_to(self.pixels[0], rows.shape))
         return maps.reshape(values.shape[:-1] + self.pixel_shape)
+
+
+@jax.jit
+def _cut(footprints: Footprints, maps: Array) -> Array:
+    return footprints.spread(footprints.gather(maps))
 
 
 class Cover(eqx.Module):
@@ -116,16 +124,16 @@ class Cover(eqx.Module):
     def gather(self, maps: Array) -> Array:
         """Turn `(map, *pixels)` into `(map, covered pixel)`."""
         rows = maps.reshape(len(maps), -1, self.length)
-        return _take_from_each(rows, self.runs, mode="clip").reshape(len(maps), -1)
+        return _take_from_each(rows, self.runs).reshape(len(maps), -1)
 
     def cut(self, values: Array) -> Array:
         """Turn `(map, covered pixel)` into `(copy, map, n)`, for the n pixels of a footprint."""
-        return _take_from_each(values, self.places, mode="clip").swapaxes(0, 1)
+        return _take_from_each(values, self.places).swapaxes(0, 1)
 
 
-def _take_from_each(maps: Array, index: Array, **options: Any) -> Array:
+def _take_from_each(maps: Array, index: Array) -> Array:
     """`maps[:, index]`, which XLA would write with the first axis last, and then transpose."""
-    take = functools.partial(jnp.take, axis=0, **options)
+    take = functools.partial(jnp.take, axis=0, mode="clip")
     return jax.vmap(take)(maps, jnp.broadcast_to(index, (len(maps), *index.shape)))
 
 

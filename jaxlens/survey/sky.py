@@ -197,7 +197,7 @@ def _add_component(
     nearer = np.triu(np.ones((len(delta),) * 2, np.float32), 1)
     clustered = _total(weights.seen[:, 2], delta * lensed)
     for i, earlier in enumerate(jnp.unstack(sums.running)):
-        within_group = _total(nearer * weights.planes.running[:, i, None], lensed)
+        within_group = _total(weights.planes.running[:, i, None] * nearer, lensed)
         clustered += _total(weights.seen[:, i], delta * within_group)
         clustered += sources[i] * jnp.stack([earlier] * len(clustered))
     added = _Component(
