@@ -22,6 +22,7 @@ import numpy as np
 from jax.nn import logsumexp, softmax
 from jaxtyping import Array
 
+from jaxlens._arrays import on_host
 from jaxlens.inference.prior import Prior, bound, log_stretch
 from jaxlens.inference.proposal import Mixture, degrees_of_freedom, log_components, refit
 from jaxlens.inference.quasi_random import unit_cube
@@ -131,12 +132,13 @@ def integrate(
         proposal = _loop(adapt, adapting, traced)[-1]
         return _loop(add, (*adding[:-1], adding[-1]._replace(proposal=proposal)), traced)[-1]
 
-    found = attempt(_FIRST, lambda proposal, step: _propose(prior, proposal, nodes, step))
+    found = attempt(_FIRST, lambda proposal, step: _propose(prior, proposal, nodes[step]))
     if traced:
         found = found._replace(proposal=padded(found.proposal))
     # A loop of one turn, since under vmap a conditional would always make the second attempt.
     second = partial(attempt, _SECOND, partial(_propose_many, prior))
-    return _loop(lambda _: (False, second()), (retry & (found.error > _RETRY), found), traced)[-1]
+    again = retry & (on_host(found.error) > _RETRY)
+    return _loop(lambda _: (False, second()), (again, found), traced)[-1]
 
 
 def resample(
@@ -151,7 +153,7 @@ def resample(
 
     def add(state: tuple) -> tuple:
         nodes, offset = _random_nodes(key, label, state[1], proposal, batch_size(prior.dimensions))
-        batch = _propose(prior, proposal, nodes, 0)
+        batch = _propose(prior, proposal, nodes)
         return _extend(state, batch, target(batch.theta), offset, n)
 
     return _choose(_loop(add, _empty_pool(proposal), traced), n)
@@ -185,8 +187,7 @@ def _initial_states(prior: Prior, nodes: Array, effort: _Effort) -> tuple[tuple,
 
 
 @jax.jit
-def _propose(prior: Prior, proposal: Mixture, nodes: Array, index: Any) -> _Batch:
-    nodes = nodes[index]
+def _propose(prior: Prior, proposal: Mixture, nodes: Array) -> _Batch:
     component = jnp.sum(nodes[:, :1] > jnp.cumsum(proposal.shares)[None, :-1], axis=1)
     points = proposal.centres[component] + (proposal.roots[component] * nodes[:, None, 1:]).sum(2)
     parts = log_components(proposal, points) + log_stretch(prior, points)[None]
@@ -198,7 +199,7 @@ def _propose_many(prior: Prior, proposal: Mixture, step: Array) -> _Batch:
     """A batch large enough to fit many clusters, and the same in every call."""
     count = max(8192, 4 * batch_size(prior.dimensions))
     nodes, _ = _random_nodes(jax.random.key(0, impl="threefry2x32"), 0, step, proposal, count)
-    return _propose(prior, proposal, nodes, 0)
+    return _propose(prior, proposal, nodes)
 
 
 def _log_weights(batch: _Batch, density: Array) -> Array:
@@ -235,14 +236,15 @@ def _accumulate(state: tuple, batch: _Batch, density: Array) -> tuple:
 def _random_nodes(key: Array, label: Any, step: Array, proposal: Mixture, count: int) -> tuple:
     """One batch like those of `standard_nodes`, and a further uniform number."""
     size, key = proposal.centres.shape[1], jax.random.fold_in(key, label * _BATCHES + step)
-    shape = count, 2 + size + degrees_of_freedom(size) // 2
-    draws = jax.random.uniform(key, shape, proposal.centres.dtype, 2.0**-24)
+    # Drawn in rows, the same numbers would compile and run much more slowly.
+    total = count * (2 + size + degrees_of_freedom(size) // 2)
+    draws = jax.random.uniform(key, (total,), proposal.centres.dtype, 2.0**-24).reshape(count, -1)
     offset, choice, normal, radial = jnp.split(draws, [1, 2, 2 + size], axis=1)
     half_chi_squared = -jnp.log(radial).sum(axis=1, keepdims=True)
     deviates = jax.lax.erf_inv(2 * normal - 1) * jnp.sqrt(
         degrees_of_freedom(size) / half_chi_squared
     )
-    return jnp.hstack([choice, deviates])[None], offset[0, 0]
+    return jnp.hstack([choice, deviates]), offset[0, 0]
 
 
 @jax.jit

@@ -115,7 +115,7 @@ class LikelihoodPosterior(AbstractPosterior):
     def log_evidence(self, x_observed: Values) -> Float[Array, "..."]:
         """The log of the likelihood's mean over the prior, for each observation."""
         x = self._observation(x_observed)
-        return jnp.asarray(self._fit(x).log_evidence.reshape(x.shape[:-1]))
+        return jax.device_put(self._fit(x).log_evidence.reshape(x.shape[:-1]))
 
     def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
         """The normalised log density; -inf outside the prior.
@@ -260,7 +260,7 @@ class LikelihoodPosterior(AbstractPosterior):
             return _densities(model, theta[rows], x[rows])
 
         blocks = [pair[which] for pair in in_threads(block, range(0, size, _ROWS_AT_ONCE))]
-        return jnp.asarray(np.ravel(blocks)[:size].reshape(batch))
+        return jax.device_put(np.ravel(blocks)[:size].reshape(batch))
 
     def _fit(self, x: Any, excused: Any = False, retry: bool = True) -> _Fit:
         """Adapt to each observation and check the result, which has one leading axis."""
@@ -270,7 +270,7 @@ class LikelihoodPosterior(AbstractPosterior):
             nodes = importance.standard_nodes(self.prior.dimensions, np.dtype(x.dtype))
             return _fit_traced(model, x.reshape(-1, x.shape[-1]), nodes)
         rows = np.asarray(x).reshape(-1, x.shape[-1])
-        fits = in_threads(lambda r: _remembered_fit(self, r.tobytes(), r.dtype, retry), rows)
+        fits = in_threads(lambda r: _remembered_fit(self, r.tobytes(), r.dtype, retry), rows, 2)
         fit = _stack([each._replace(proposal=None) for each in fits])
         _check(
             ~(fit.error <= _LARGEST_ERROR),
@@ -292,16 +292,17 @@ class LikelihoodPosterior(AbstractPosterior):
         traced, each = is_traced(model, key, x), math.ceil(n / chunks)
         rows = (x if traced else np.asarray(x)).reshape(-1, x.shape[-1])
         labels = np.arange(len(rows) * chunks)
-        draw = partial(_draw_chunk, model, key, each, traced)
+        draw = partial(_draw_chunk, key, each, traced)
         if traced:
             proposals = fit.proposal
             if isinstance(proposals, list):
                 proposals = _stack([importance.padded(proposal) for proposal in proposals])
             jobs = jax.tree.map(lambda a: a[labels // chunks], (rows, proposals))
-            theta, density, effective = jax.lax.map(draw, (labels, *jobs))
+            theta, density, effective = jax.lax.map(partial(draw, model), (labels, *jobs))
         else:
             jobs = [(k, rows[k // chunks], fit.proposal[k // chunks]) for k in labels]
-            theta, density, effective = _stack(in_threads(draw, jobs))
+            drawn = in_threads(lambda job: draw(_resident(self), job), jobs, 2)
+            theta, density, effective = _stack(drawn)
         density = density - fit.log_evidence[labels // chunks, None]
         enough = 2 * effective >= each
         if traced:
@@ -314,7 +315,7 @@ class LikelihoodPosterior(AbstractPosterior):
             a[:, :each].reshape(len(rows), chunks * each, -1)[:, :n] for a in (theta, density)
         )
         batch = x.shape[:-1]
-        return jnp.asarray(theta.reshape(*batch, n, -1)), jnp.asarray(density.reshape(*batch, n))
+        return jax.device_put((theta.reshape(*batch, n, -1), density.reshape(*batch, n)))
 
 
 def _which(rows: np.ndarray) -> str:
@@ -378,13 +379,24 @@ def _summarise(region: Region, found: importance.Evidence) -> _Fit:
     return _Fit(found.log_value, found.error, found.proposal, beyond)
 
 
+def _resident(posterior: LikelihoodPosterior) -> _Model:
+    """The model on the device, so that a sampler's many short calls need not copy it."""
+    return _placed(posterior, jax.config.read("jax_enable_x64"))
+
+
+@lru_cache(maxsize=8)
+def _placed(posterior: LikelihoodPosterior, x64: bool) -> _Model:
+    return jax.device_put(posterior._model())
+
+
 @lru_cache(maxsize=4096)
 def _remembered_fit(posterior: LikelihoodPosterior, x: bytes, dtype: np.dtype, retry: bool) -> _Fit:
     """Densities and samples of one observation are usually asked for in separate calls."""
     nodes = importance.standard_nodes(posterior.prior.dimensions, dtype)
-    target = _target(posterior._model(), np.frombuffer(x, dtype))
-    found = importance.integrate(target, posterior.prior, nodes, traced=False, retry=retry)
-    return jax.device_get(_summarise(posterior.region, found))
+    model = _resident(posterior)
+    target = _target(model, np.frombuffer(x, dtype))
+    found = importance.integrate(target, model.prior, nodes, traced=False, retry=retry)
+    return jax.device_get(_summarise(model.region, found))
 
 
 @jax.jit
@@ -412,7 +424,7 @@ def _refuse_derivative(primals: tuple, tangents: tuple) -> tuple:
     raise TypeError("resampled points have no derivative: differentiate log_prob instead")
 
 
-def _draw_chunk(model: _Model, key: Array, n: int, traced: bool, job: tuple) -> tuple:
+def _draw_chunk(key: Array, n: int, traced: bool, model: _Model, job: tuple) -> tuple:
     """Samples, their unnormalised log densities, and the effective size of their source."""
     model, (label, x, proposal) = _constant((model, job)) if traced else (model, job)
     return importance.resample(key, label, _target(model, x), model.prior, proposal, n, traced)

@@ -121,10 +121,10 @@ def fit_nle(
         "average_epochs": 3,
     } | training
     data, validation = ((values[r], conditions[r]) for r in rows)
-    loss: Any = _loss
-    if has_few_runs(theta, groups):
-        blur = np.asarray(min(_BLUR_RUNS / count_runs(theta, groups), _MOST_BLUR), x.dtype)
-        loss, options = _blurred_loss, {"validation_loss": _loss, "context": blur} | options
+    # Both losses get a context, so that they share the program that validates.
+    blur = np.asarray(min(_BLUR_RUNS / count_runs(theta, groups), _MOST_BLUR), x.dtype)
+    loss: Any = _blurred_loss if has_few_runs(theta, groups) else _loss
+    options = {"validation_loss": _loss, "context": blur} | options
     history = train_ensemble(train_key, networks, loss, data, validation, **options)
     weights = ensemble_weights(history.best_loss).astype(x.dtype)
     parts = networks, weights, baseline, prior, design, region, extremes(x), history

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -27,7 +27,15 @@ from jaxlens.inference.prior import (
     unbound,
 )
 from jaxlens.networks import Flow, History, Standardiser
-from jaxlens.networks.flows import normal_log_prob
+from jaxlens.networks.flows import (
+    Body,
+    body_from_noise,
+    body_of,
+    body_to_noise,
+    draw_noise,
+    embed,
+    normal_log_prob,
+)
 from jaxlens.storage import field_arrays, read_field
 
 _KIND = "npe_posterior"
@@ -118,16 +126,15 @@ class NeuralPosterior(AbstractPosterior):
         self, key: Array, x_observed: Values, n: int | np.integer
     ) -> Float[Array, "... n parameter"]:
         """Draw `n` independent samples for each observation of shape (..., feature)."""
-        x = self._observation(x_observed)
-        return _sample(self._without_history(), key, x, whole_number("n", n))[0]
+        given = _given(self._without_history(), self._observation(x_observed))
+        return _sample(given, key, whole_number("n", n))[0]
 
     def sample_with_log_prob(
         self, key: Array, x_observed: Values, n: int | np.integer
     ) -> tuple[Float[Array, "... n parameter"], Float[Array, "... n"]]:
         """The samples of `sample`, and their log densities at no extra cost."""
-        return _sample(
-            self._without_history(), key, self._observation(x_observed), whole_number("n", n)
-        )
+        given = _given(self._without_history(), self._observation(x_observed))
+        return _sample(given, key, whole_number("n", n))
 
     def log_prob(self, theta: Values, x_observed: Values) -> Float[Array, "..."]:
         """The normalised log density; -inf outside the prior.
@@ -138,7 +145,7 @@ class NeuralPosterior(AbstractPosterior):
                 the result of `sample` pairs with `x_observed[..., None, :]`.
         """
         theta, x = self._paired(theta, self._observation(x_observed))
-        return _log_prob(self._without_history(), theta, x)
+        return _log_prob(_given(self._without_history(), x), theta)
 
     def save(
         self,
@@ -186,13 +193,32 @@ class OutOfRangeWarning(UserWarning):
     """An observation is unlike every simulation that trained the posterior."""
 
 
-def _condition(conditioning: Conditioning, x: Array) -> tuple[Array, Array]:
-    return conditioning(x + jnp.where(jnp.isfinite(x), 0, jnp.nan))
+class _Given(NamedTuple):
+    """A posterior for some observations. Data of any length share the programs that take this."""
+
+    body: Body
+    prior: Prior
+    root: Any
+    widening: Any
+    embedded: Any
+    mean: Any
+    finite: Any
 
 
-def _log_volume(parts: _Parts) -> Array:
-    *_, conditioning, widening = parts
-    return jnp.log(widening * jnp.diag(conditioning.root)).sum()
+def _given(parts: _Parts, x: Any) -> _Given:
+    flow, prior, conditioning, widening = parts
+    observed = _condition(flow.embed.weights, conditioning, x)
+    return _Given(body_of(flow), prior, conditioning.root, widening, *observed)
+
+
+@jax.jit
+def _condition(weights: tuple, conditioning: Conditioning, x: Array) -> tuple[Array, Array, Array]:
+    condition, mean = conditioning(x + jnp.where(jnp.isfinite(x), 0, jnp.nan))
+    return embed(weights, condition), mean, jnp.isfinite(x).all(axis=-1)
+
+
+def _log_volume(given: _Given) -> Array:
+    return jnp.log(given.widening * jnp.diag(given.root)).sum()
 
 
 def _log_density(prior: Prior, stretched: Array, noise: Array, log_det: Array) -> Array:
@@ -202,35 +228,33 @@ def _log_density(prior: Prior, stretched: Array, noise: Array, log_det: Array) -
     return flow_density + stretch
 
 
-@partial(jax.jit, static_argnums=3)
-def _sample(parts: _Parts, key: Array, x: Array, n: int) -> tuple[Array, Array]:
-    flow, prior, conditioning, widening = parts
-    condition, mean = _condition(conditioning, x[..., None, :])
-    noise = jax.random.normal(key, (*x.shape[:-1], n, flow.dimensions), mean.dtype)
-    values, log_det = flow.from_noise(widening * noise, condition)
-    stretched = mean + jnp.matmul(values, conditioning.root.T, precision="highest")
-    density = _log_density(prior, stretched, noise, -log_det - _log_volume(parts))
+@partial(jax.jit, static_argnums=2)
+def _sample(given: _Given, key: Array, n: int) -> tuple[Array, Array]:
+    body, prior, root, widening, embedded, mean, _ = given
+    noise = draw_noise(key, (*mean.shape[:-1], n, body.dimensions), mean.dtype)
+    values, log_det = body_from_noise(body, widening * noise, embedded[..., None])
+    stretched = mean[..., None, :] + jnp.matmul(values, root.T, precision="highest")
+    density = _log_density(prior, stretched, noise, -log_det - _log_volume(given))
     return bound(prior, stretched), density
 
 
 def to_noise(parts: _Parts, stretched: Array, x: Array) -> tuple[Array, Array]:
     """The standard normal behind stretched parameters, and the log-determinant of that map."""
-    flow, _, conditioning, widening = parts
-    condition, mean = _condition(conditioning, x)
-    offsets = jnp.subtract(*jnp.broadcast_arrays(stretched, mean))
-    columns = offsets.reshape(-1, flow.dimensions).T
-    root = conditioning.root.astype(columns.dtype)
+    return _to_noise(_given(parts, x), stretched)
+
+
+def _to_noise(given: _Given, stretched: Array) -> tuple[Array, Array]:
+    offsets = jnp.subtract(*jnp.broadcast_arrays(stretched, given.mean))
+    columns = offsets.reshape(-1, given.body.dimensions).T
+    root = given.root.astype(columns.dtype)
     values = jax.lax.linalg.triangular_solve(root, columns, left_side=True, lower=True)
-    noise, log_det = flow.to_noise(values.T.reshape(offsets.shape), condition)
-    return noise / widening, log_det - _log_volume(parts)
+    noise, log_det = body_to_noise(given.body, values.T.reshape(offsets.shape), given.embedded)
+    return noise / given.widening, log_det - _log_volume(given)
 
 
 @jax.jit
-def _log_prob(parts: _Parts, theta: Array, x: Array) -> Array:
-    prior = parts[1]
-    stretched = unbound(prior, theta)
-    density = _log_density(prior, stretched, *to_noise(parts, stretched, x))
-    excluded = jnp.logical_and(
-        *jnp.broadcast_arrays(is_outside(prior, theta), jnp.isfinite(x).all(axis=-1))
-    )
+def _log_prob(given: _Given, theta: Array) -> Array:
+    stretched = unbound(given.prior, theta)
+    density = _log_density(given.prior, stretched, *_to_noise(given, stretched))
+    excluded = jnp.logical_and(*jnp.broadcast_arrays(is_outside(given.prior, theta), given.finite))
     return jnp.where(excluded, -jnp.inf, density)

@@ -30,11 +30,12 @@ def prior_extent(prior: Prior) -> tuple[Array, Array]:
     return jnp.where(bounded, 0, prior.centre), root
 
 
-def in_threads(function: Callable, items: Any) -> list:
+def in_threads(function: Callable, items: Any, per_core: int = 1) -> list:
     """`function` of each item, on the host, with the items shared among the cores.
 
     One observation's sampler is too small for XLA to spread, and how long it runs depends
-    on the observation. The first item goes alone, so that programs are compiled once.
+    on the observation. The first item goes alone, so that programs are compiled once. Many short
+    programs need two threads `per_core`, so that one is dispatched while another runs.
     """
     # These settings belong to a thread.
     x64, device = jax.config.read("jax_enable_x64"), jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -43,5 +44,5 @@ def in_threads(function: Callable, items: Any) -> list:
         with jax.enable_x64(x64), jax.default_device(device):
             return jax.device_get(function(item))
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor(per_core * min(os.cpu_count() or 1, 16)) as pool:
         return [*pool.map(call, items[:1]), *pool.map(call, items[1:])]

@@ -97,10 +97,10 @@ class Run:
             record = np.where(
                 running, [mean, self._validate(shared, validation), rates[-1]], np.nan
             )
-            if (better := schedule.add(record)).all():
-                self.best = self.state
-            elif better.any():
-                self.best = _steps.choose(better, self.state, self.best)
+            if (better := schedule.add(record)).any():
+                self.best = (
+                    _steps.choose(better, self.state, self.best) if self.members else self.state
+                )
             if schedule.finished or checkpoint.due():
                 self._save(checkpoint)
             yield record[:2, running].mean(axis=1)
@@ -108,7 +108,7 @@ class Run:
     def best_variables(self) -> tuple[Any, Any]:
         """The parameters and the other variables to keep, on this process's device."""
         weights, buffers = self.team.collect((self.best.averaged, self.best.buffers))
-        return _steps.unravel(self.params, weights), buffers
+        return jax.device_put(_steps.unravel(self.params, np.asarray(weights))), buffers
 
     def _descend(self, shared: tuple, data: Feed, order: np.ndarray, rates: np.ndarray) -> Iterator:
         """Take the epoch's remaining steps, and yield between groups of them."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -67,10 +68,15 @@ def start(stacked: bool, params: Any, buffers: Any) -> State:
     return _each(stacked, one)(params, buffers)
 
 
-@jax.jit
-def unravel(like: Any, weights: Array) -> Any:
-    """Weights in the structure of `like`."""
-    return _each(weights.ndim > 1, lambda like, w: ravel_pytree(like)[1](w))(like, weights)
+def unravel(like: Any, weights: Any) -> Any:
+    """Weights in the structure of `like`. For a NumPy array, this compiles nothing."""
+    leaves, structure = jax.tree.flatten(like)
+    edges = np.cumsum([0, *map(np.size, leaves)]) // np.prod(weights.shape[:-1], dtype=int)
+    parts = [
+        weights[..., first:last].reshape(np.shape(leaf)).astype(jnp.result_type(leaf))
+        for leaf, (first, last) in zip(leaves, pairwise(edges), strict=True)
+    ]
+    return jax.tree.unflatten(structure, parts)
 
 
 @jax.jit

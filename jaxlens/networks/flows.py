@@ -1,7 +1,8 @@
 """Conditional normalising flows: masked autoregressive, with or without splines."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,34 @@ from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, as_floating
 from jaxlens.networks.spline import bounded_log, rational_quadratic
+
+
+class Body(NamedTuple):
+    """The weights of a `Flow` after its first product, which `embed` applies.
+
+    None depends on the length of the condition, so all lengths share its compiled programs.
+    """
+
+    residual: Any
+    entry: Any
+    coordinates: Any
+    hidden: Any
+    exit: Any
+
+    @property
+    def width(self) -> int:
+        """As for `Flow`."""
+        return self.coordinates.shape[1]
+
+    @property
+    def dimensions(self) -> int:
+        """As for `Flow`."""
+        return self.coordinates.shape[2]
+
+    @property
+    def bins(self) -> int:
+        """As for `Flow`."""
+        return (self.exit[0].shape[1] // self.dimensions - 2) // 3
 
 
 class Flow(nnx.Module):
@@ -74,16 +103,18 @@ class Flow(nnx.Module):
     def sample(self, key: Array, condition: Values, n: int) -> Float[Array, "... n dimensions"]:
         """Draw `n` values for each condition."""
         condition = as_floating("condition", condition)
-        noise = jax.random.normal(key, (*condition.shape[:-1], n, self.dimensions), condition.dtype)
+        noise = draw_noise(key, (*condition.shape[:-1], n, self.dimensions), condition.dtype)
         return self.from_noise(noise, condition[..., None, :])[0]
 
     def to_noise(self, value: Values, condition: Values) -> tuple[Array, Array]:
         """Map values to the standard normal; also return the log-determinant of that map."""
-        return _to_noise(self, *checked(self, "value", value, condition))
+        value, condition = checked(self, "value", value, condition)
+        return body_to_noise(body_of(self), value, embed(self.embed.weights, condition))
 
     def from_noise(self, noise: Values, condition: Values) -> tuple[Array, Array]:
         """The inverse of `to_noise`, and its own log-determinant."""
-        return _from_noise(self, *checked(self, "noise", noise, condition))
+        noise, condition = checked(self, "noise", noise, condition)
+        return body_from_noise(body_of(self), noise, embed(self.embed.weights, condition))
 
 
 class MaskedAutoregressiveFlow(nnx.Module):
@@ -134,6 +165,13 @@ class MaskedAutoregressiveFlow(nnx.Module):
     def log_prob(self, value: Values, condition: Values) -> Float[Array, "..."]:
         """The normalised log density; the leading axes of the arguments broadcast."""
         return _masked_log_prob(self, *checked(self, "value", value, condition))
+
+
+def body_of(flow: Flow) -> Body:
+    """All the weights that `embed` does not take."""
+    layers = flow.residual, flow.entry, flow.hidden, flow.exit
+    residual, entry, hidden, exit = (layer.weights for layer in layers)
+    return Body(residual, entry, flow.coordinates[...], hidden, exit)
 
 
 def require_sizes(config: dict[str, int], **least: int) -> None:
@@ -187,6 +225,16 @@ def normal_log_prob(noise: Array) -> Array:
     return -0.5 * jnp.sum(noise**2 + math.log(2 * math.pi), axis=-1)
 
 
+def draw_noise(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """The numbers of `jax.random.normal`, which is slow to compile for a short last axis."""
+    return jax.random.normal(key, (math.prod(shape),), dtype).reshape(shape)
+
+
+def _silu(x: Array) -> Array:
+    """`jax.nn.silu`, in a form that compiles and runs faster."""
+    return x / 2 + x / 2 * jnp.tanh(x / 2)
+
+
 # Below, the batch is the last axis, so that the splines' arithmetic is on whole rows.
 
 
@@ -195,29 +243,44 @@ def dense(weights: tuple[Array, Any], inputs: Array) -> Array:
     return jnp.matmul(weights[0], inputs, precision="highest") + weights[1]
 
 
-def _prepare(flow: Flow, value: Array, condition: Array) -> tuple[tuple[int, ...], Array, Any]:
-    """The batch shape, the values as columns, and each layer's masked weights and context."""
-    batch = jnp.broadcast_shapes(value.shape[:-1], condition.shape[:-1])
-    embedding = dense(flow.embed.weights, condition.reshape(-1, flow.conditions).T)
+@jax.jit
+def embed(weights: tuple[Array, Array], condition: Array) -> Array:
+    """The first product of a `Flow`: from (..., condition) to (width, ...)."""
+    product = dense(weights, condition.reshape(-1, condition.shape[-1]).T)
+    return product.reshape(len(product), *condition.shape[:-1])
+
+
+def _prepare(flow: Body, value: Array, embedded: Array) -> tuple[Any, Array, Any, Callable]:
+    """The batch shape, the values as columns, each layer's masked weights, and `conditioner`."""
+    batch = jnp.broadcast_shapes(value.shape[:-1], embedded.shape[1:])
     embedding, _ = jax.lax.scan(
-        lambda state, weights: (state + dense(weights, jax.nn.silu(state)), None),
-        embedding,
-        flow.residual.weights,
+        lambda state, weights: (state + dense(weights, _silu(state)), None),
+        embedded.reshape(flow.width, -1),
+        flow.residual,
         unroll=True,
     )
-    kernel, bias = flow.entry.weights
-    context = dense((kernel.reshape(-1, flow.width), bias.reshape(-1, 1)), embedding)
-    padding = (1,) * (len(batch) + 1 - condition.ndim)
-    context = context.reshape(flow.layers, flow.width, *padding, *condition.shape[:-1])
+    padding = (1,) * (len(batch) + 1 - embedded.ndim)
 
-    masks, hidden, exit = _masks(flow), flow.hidden.weights, flow.exit.weights
+    def conditioner(layer: Any) -> Callable:
+        """A layer's function from columns to its last hidden units."""
+        entry, coordinates, hidden, _ = layer
+        context = dense(entry, embedding).reshape(flow.width, *padding, *embedded.shape[1:])
+
+        def units(columns: Array) -> Array:
+            first = dense((coordinates, 0), columns).reshape(flow.width, *batch) + context
+            return hidden_layers(first.reshape(flow.width, -1), hidden)
+
+        return units
+
+    masks, hidden, exit = _masks(flow), flow.hidden, flow.exit
     layers = (
-        context,
-        flow.coordinates[...] * masks[0],
+        flow.entry,
+        flow.coordinates * masks[0],
         (hidden[0] * masks[1], hidden[1]),
         (exit[0] * masks[2], exit[1]),
     )
-    return batch, _columns(value, batch).astype(jnp.result_type(value, context)), layers
+    columns = _columns(value, batch).astype(jnp.result_type(value, embedding))
+    return batch, columns, layers, conditioner
 
 
 def _columns(rows: Array, batch: tuple[int, ...]) -> Array:
@@ -231,7 +294,7 @@ def paired_columns(value: Array, condition: Array) -> tuple[tuple[int, ...], Arr
     return batch, _columns(value, batch).astype(dtype), _columns(condition, batch).astype(dtype)
 
 
-def _masks(flow: Flow | MaskedAutoregressiveFlow) -> tuple[np.ndarray, ...]:
+def _masks(flow: Body | MaskedAutoregressiveFlow) -> tuple[np.ndarray, ...]:
     """Of the first, hidden and last kernels. A unit of degree k sees the first k coordinates."""
     coordinate = np.arange(flow.dimensions)
     degree = np.arange(flow.width) % flow.dimensions
@@ -245,25 +308,19 @@ def _masks(flow: Flow | MaskedAutoregressiveFlow) -> tuple[np.ndarray, ...]:
 
 def hidden_layers(first: Array, second: tuple[Array, Array]) -> Array:
     """Two hidden layers with a skip, given the input of the first and weights of the second."""
-    units = jax.nn.silu(first)
-    return units + jax.nn.silu(dense(second, units))
-
-
-def _conditioner(layer: Any, columns: Array, batch: tuple[int, ...]) -> Array:
-    context, coordinates, hidden, _ = layer
-    units = dense((coordinates, 0), columns)
-    return hidden_layers((units.reshape(len(units), *batch) + context).reshape(units.shape), hidden)
+    units = _silu(first)
+    return units + _silu(dense(second, units))
 
 
 def _transform(columns: Array, outputs: Array, bins: int) -> tuple[Array, Array]:
     """One layer towards the normal, given its network's outputs, and each log slope."""
-    affine, spline = jnp.split(outputs.reshape(2 + 3 * bins, -1), [2])
-    log_det = bounded_log(affine[1], 4.0)
-    mapped = (columns.ravel() - affine[0]) * jnp.exp(log_det)
+    shift, raw, spline = jnp.split(outputs, [len(columns), 2 * len(columns)])
+    log_det = bounded_log(raw, 4.0)
+    mapped = (columns - shift) * jnp.exp(log_det)
     if bins:
-        mapped, log_slope = rational_quadratic(mapped, spline)
-        log_det += log_slope
-    return mapped.reshape(columns.shape)[::-1], log_det.reshape(columns.shape)
+        flat, log_slope = rational_quadratic(mapped.ravel(), spline.reshape(3 * bins, -1))
+        mapped, log_det = flat.reshape(columns.shape), log_det + log_slope.reshape(columns.shape)
+    return mapped[::-1], log_det
 
 
 @jax.jit
@@ -291,26 +348,29 @@ def _masked_log_prob(flow: MaskedAutoregressiveFlow, value: Array, condition: Ar
 
 
 @jax.jit
-def _to_noise(flow: Flow, value: Array, condition: Array) -> tuple[Array, Array]:
-    batch, columns, layers = _prepare(flow, value, condition)
+def body_to_noise(flow: Body, value: Array, embedded: Array) -> tuple[Array, Array]:
+    """`Flow.to_noise`, given the result of `embed`."""
+    batch, columns, layers, conditioner = _prepare(flow, value, embedded)
 
     def apply(columns: Array, layer: Any) -> tuple[Array, Array]:
-        outputs = dense(layer[-1], _conditioner(layer, columns, batch))
-        return _transform(columns, outputs, flow.bins)
+        return _transform(columns, dense(layer[-1], conditioner(layer)(columns)), flow.bins)
 
     # Unrolled, the few layers train twice as fast and compile no slower.
-    columns, log_det = jax.lax.scan(apply, columns, layers, unroll=min(flow.layers, 4))
+    columns, log_det = jax.lax.scan(apply, columns, layers, unroll=min(len(flow.coordinates), 4))
     return columns.T.reshape(*batch, flow.dimensions), log_det.sum((0, 1)).reshape(batch)
 
 
 @jax.jit
-def _from_noise(flow: Flow, noise: Array, condition: Array) -> tuple[Array, Array]:
-    batch, columns, layers = _prepare(flow, noise, condition)
+def body_from_noise(flow: Body, noise: Array, embedded: Array) -> tuple[Array, Array]:
+    """`Flow.from_noise`, given the result of `embed`."""
+    batch, columns, layers, conditioner = _prepare(flow, noise, embedded)
 
     def undo(targets: Array, layer: Any) -> tuple[Array, Array]:
+        units = conditioner(layer)
+
         def solve(known: Array, inputs: Any) -> tuple[Array, Array]:
             index, mapped, exit = inputs
-            outputs = dense(exit, _conditioner(layer, known, batch))
+            outputs = dense(exit, units(known))
             log_scale, log_slope = bounded_log(outputs[1], 4.0), jnp.zeros_like(mapped)
             if flow.bins:
                 mapped, log_slope = rational_quadratic(mapped, outputs[2:], inverse=True)

@@ -206,7 +206,9 @@ def fit_hybrid_compressor(
     histories["joint"] = train(keys[4], model, _loss, *sets, context=rows, **options)
     # The two are judged on the same noise.
     judged = sample_split(keys[1], split[1:], model.head.centre.size)[0]
-    losses = [_score(m.head, (measure(m, judged), theta[judged])) for m in (before, model)]
+    # Repeats fill a short set up to the batch that is already compiled.
+    filled = np.resize(judged, max(len(judged), min(count, ROWS_AT_ONCE))), np.arange(len(judged))
+    losses = [_score(m.head, (measure(m, *filled), theta[judged])) for m in (before, model)]
     return HybridFit(model if losses[1] <= losses[0] else before, histories)
 
 

@@ -9,6 +9,7 @@ from jax.test_util import check_grads
 from benchmarks.reference import flows as reference
 from jaxlens import storage
 from jaxlens.networks import Flow
+from jaxlens.networks.flows import draw_noise
 from jaxlens.networks.spline import rational_quadratic
 
 RNG = np.random.default_rng(0)
@@ -92,6 +93,11 @@ def test_conditions_broadcast_over_samples():
     np.testing.assert_allclose(noise.mean(axis=1), 0, atol=0.08)
     np.testing.assert_allclose(noise.std(axis=1), 1, atol=0.06)
     np.testing.assert_allclose(noise[:, 0], flow.to_noise(samples[:, 0], CONDITIONS)[0], atol=1e-4)
+
+
+def test_a_key_draws_the_noise_that_jax_would():
+    key, shape = jax.random.key(0), (3, 5, 2)
+    np.testing.assert_allclose(draw_noise(key, shape, "f4"), jax.random.normal(key, shape), 1e-6)
 
 
 def test_bad_sizes_are_named():
