@@ -27,7 +27,7 @@ def simulate(key, skies, design, folder):
     typical = skies.draw(keys[0], skies.fiducial(3))
     summaries = des.Summaries.fit(keys[1], skies.mocks, skies.size, typical)
     then = [jax.tree_util.Partial(measure, summaries)]
-    made = jl.produce_mocks(keys[2], folder, then=then, progress=True, **skies.simulation(design))
+    made = jl.produce_mocks(keys[2], folder, progress=True, **skies.simulation(design, then))
     return {name: made[name].merged() for name in PARTS}, summaries.faces.sky_fraction
 
 

@@ -5,12 +5,13 @@ import json
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxlens import storage
@@ -18,7 +19,7 @@ from jaxlens.analyses.config import Config
 from jaxlens.analyses.lightcone import FINE_SHELLS
 from jaxlens.analyses.suite import Suite
 from jaxlens.io import Shells
-from jaxlens.production import MockSet, produce_mocks
+from jaxlens.production import MockSet, draw_mocks, produce_mocks
 
 DESCRIPTION, RESULTS = "job.npz", "results.json"
 
@@ -38,6 +39,16 @@ def read_inputs(
         return size, None
     # No stage draws from this key.
     return size, Suite(jax.random.fold_in(key, 2**31), runs, config.runs, limits or {})
+
+
+def apply_stages(stages: Sequence[Callable], rows: Any) -> Any:
+    """Pass each row of some arrays through stages of a set of mocks, in the same programs."""
+    indices = np.arange(len(jax.tree.leaves(rows)[0]))
+    return draw_mocks(jax.random.key(0), Partial(_row, rows), indices, then=stages)
+
+
+def _row(rows: Any, key: Array, index: Array) -> Any:
+    return jax.tree.map(lambda x: x[index], rows)
 
 
 class Folder:
@@ -132,10 +143,12 @@ class Job(Folder):
         """The `progress` of a stage."""
         return self.progress and self.leads and text
 
-    def mocks(self, name: str, key: Array, **options: Any) -> MockSet:
+    def mocks(
+        self, name: str, key: Array, metadata: Mapping[str, Any] | None = None, **options: Any
+    ) -> MockSet:
         """`produce_mocks` in `mocks/name`."""
         folder, label = self.path / "mocks" / name.replace(" ", "_"), self.label(f"mocks: {name}")
-        metadata = self._lasting | options.pop("metadata", {})
+        metadata = {**self._lasting, **(metadata or {})}
         return produce_mocks(key, folder, metadata=metadata, progress=label, **options)
 
     def training(self, name: str, *, shared: bool = False) -> dict[str, Any]:

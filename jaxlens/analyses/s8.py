@@ -3,10 +3,11 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlens._arrays import Values
+from jaxlens._arrays import Values, as_floating
 
 
 def _stretch(theta: Any) -> Array:
@@ -16,8 +17,21 @@ def _stretch(theta: Any) -> Array:
 
 def to_s8(theta: Values) -> Array:
     """Turn the sigma8 of `(..., parameter)`, which starts with Omega_m and sigma8, into S8."""
-    values = jnp.asarray(theta)
-    return values.at[..., 1].multiply(_stretch(values))
+    return _to_s8(as_floating("theta", theta), None)[0]
+
+
+@jax.jit
+def _to_s8(theta: Array, log_prob: Array | None) -> tuple[Array, Any]:
+    stretch = _stretch(theta)
+    log_prob = None if log_prob is None else log_prob - jnp.log(stretch)
+    return theta.at[..., 1].multiply(stretch), log_prob
+
+
+@jax.jit
+def _to_sigma8(theta: Array) -> tuple[Array, Array]:
+    """Also the logarithm of the Jacobian."""
+    stretch = _stretch(theta)
+    return theta.at[..., 1].divide(stretch), jnp.log(stretch)
 
 
 class InS8(eqx.Module):
@@ -42,11 +56,9 @@ class InS8(eqx.Module):
 
     def log_prob(self, theta: Values, *x: Values) -> Array:
         """The log density at Omega_m and S8."""
-        values = jnp.asarray(theta)
-        stretch = _stretch(values)
-        return self.base.log_prob(values.at[..., 1].divide(stretch), *x) - jnp.log(stretch)
+        values, jacobian = _to_sigma8(as_floating("theta", theta))
+        return self.base.log_prob(values, *x) - jacobian
 
     def sample_with_log_prob(self, key: Array, x: Values, n: int) -> tuple[Array, Array]:
         """Samples of Omega_m and S8, and their log densities."""
-        samples, log_prob = self.base.sample_with_log_prob(key, x, n)
-        return to_s8(samples), log_prob - jnp.log(_stretch(samples))
+        return _to_s8(*self.base.sample_with_log_prob(key, x, n))

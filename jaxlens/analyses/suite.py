@@ -106,7 +106,7 @@ class Suite:
     def reading(
         self, rows: np.ndarray, nside: int, z_edges: Any, variant: str | None = None
     ) -> dict[str, Any]:
-        """The options of `Job.mocks` that give each row the shells of its run."""
+        """The options of `draw_mocks` that give each row the shells of its run."""
         edges = np.asarray(z_edges, float)
 
         @functools.lru_cache(1)
@@ -117,8 +117,11 @@ class Suite:
         def load(row: int) -> np.ndarray:
             return read(int(rows[row]))
 
-        names = {"runs": [self.names[index] for index in rows]}
-        return {"load": load, "batch_size": 1, "threads": self.options.threads, "metadata": names}
+        return {"load": load, "batch_size": 1, "threads": self.options.threads}
+
+    def origins(self, rows: np.ndarray) -> dict[str, list[str]]:
+        """The metadata of a set, which name the run of each row."""
+        return {"runs": [self.names[index] for index in rows]}
 
     def other_variant(self, index: int, wanted: str | None, nside: int) -> str | None:
         """The wanted variant, which a run must have; or else its baryonified one, if it has one."""

@@ -65,9 +65,13 @@ def test_the_density_in_s8_is_normalised():
 @pytest.mark.recipe
 @pytest.mark.timeout(900)
 @pytest.mark.filterwarnings("ignore::jaxlens.inference.OutOfRangeWarning")
-def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
+def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys, programs):
     monkeypatch.setitem(SIZES, "quick", TINY)
+    jax.clear_caches()
     results = run(tmp_path)
+    names, keys, _ = zip(*programs(), strict=True)
+    # The shear, its observation, its signal and the networks, and six that only pass arrays on.
+    assert names.count("jit__over_rows") == 10
     assert sorted(p.name for p in tmp_path.iterdir()) == sorted(
         [*FIGURES, *MODELS, "job.npz", "results.json"]
     )
@@ -95,6 +99,12 @@ def test_the_command_runs_every_stage(tmp_path, monkeypatch, capsys):
     np.testing.assert_array_equal(maps[:19], fewer)
     scores = posterior.log_prob(parameters[:, :2], network(maps).features)
     assert np.median(scores) > -np.log(0.3 * 0.8) + 0.5
+
+    # Another seed needs the same programs, and finds them all stored.
+    programs()
+    jax.clear_caches()
+    assert run(tmp_path / "again", "--seed", "1")["prior"] != results["prior"]
+    assert [name for name, key, stored in programs() if not (stored and key in keys)] == []
 
 
 def test_the_cheap_observation_is_distributed_as_the_full_one():

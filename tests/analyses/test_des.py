@@ -65,13 +65,17 @@ def test_options_of_the_survey_are_checked(tmp_path, capsys):
 
 @pytest.mark.recipe
 @pytest.mark.timeout(900)
-def test_the_command_runs_every_stage_on_real_files(tmp_path, monkeypatch, capsys, data_dir):
+def test_the_command_runs_every_stage_on_real_files(
+    tmp_path, monkeypatch, capsys, data_dir, programs
+):
     monkeypatch.setitem(des.SIZES, "quick", TINY)
     # So few skies do not span the paper's strongest alignments, and the report fails there.
     config, out = tmp_path / "survey.toml", tmp_path / "out"
     config.write_text("[priors]\neta_IA = [-2, 2]\n")
     observe = "--observe", data_dir / "nbody" / "run_a"
     results = run(out, "--config", config, *real_survey(data_dir), *observe)
+    # Two models, with and without baryons; the maps, summaries and compressors; the observation.
+    assert [name for name, *_ in programs()].count("jit__over_rows") <= 6
     assert des.table(results) in capsys.readouterr().out
     assert results["parameters"] == ["Omega_m", "S8", "w0"]
     np.testing.assert_allclose(results["truth"], [0.3, 0.8, -1], 1e-5)
@@ -125,6 +129,28 @@ def test_a_sky_depends_on_its_row_alone():
     many, few = (skies.draw(key, Design.fiducial(count)) for count in (5, 3))
     np.testing.assert_array_equal(many[:12], few)
     assert len(np.unique(many[..., np.argmax(mocks.share)])) == 5 * 4 * 4
+
+
+@pytest.mark.recipe
+@pytest.mark.parametrize("edge", [1.0, 0.6])
+def test_the_shared_transform_gives_each_summary_of_the_public_functions(edge):
+    sphere, rng = jl.Sphere(16), np.random.default_rng(0)
+    share = jl.des_like_mask(16) * rng.choice([edge, 1.0], 3072)
+    gamma = ((share > 0) * (rng.normal(size=(2, 4, 3072, 2)) @ [0.01, 0.01j])).astype(np.complex64)
+    arrays = {"share": share, "variance": np.full((4, 3072), 1e-5), "noise_peaks": np.zeros(40)}
+    ranges = jl.fit_peak_ranges(gamma, des.Summaries(sphere, TINY, arrays, False).peaks).ranges
+    summaries = des.Summaries(sphere, TINY, arrays | {"peak_ranges": ranges}, False)
+    found = jax.device_get(summaries(jax.numpy.asarray(gamma)))
+
+    cl = jl.pseudo_cl(gamma, summaries.spectra, 0, noise_variance=1e-5)
+    expected = np.stack([cl.ee, cl.bb], axis=-1).reshape(2, -1)
+    np.testing.assert_allclose(found["cl"], expected, atol=1e-5 * abs(expected).max())
+    peaks = np.reshape(jl.peak_counts(gamma, summaries.peaks, iterations=0), (2, -1))
+    assert peaks.sum() > 50
+    np.testing.assert_array_equal(found["peaks"], peaks)
+    kappa = np.asarray(jl.convergence_from_shear(gamma, sphere, 0)) * (share > 0)
+    faces = jl.to_faces(100 * np.concatenate([kappa.real, kappa.imag], axis=1), summaries.faces)
+    np.testing.assert_allclose(found["cnn"], faces.swapaxes(1, 2), 1e-3, 1e-5)
 
 
 @pytest.mark.slow

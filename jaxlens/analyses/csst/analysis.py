@@ -17,8 +17,8 @@ from jaxlens.analyses.csst.mocks import Mocks
 from jaxlens.analyses.csst.networks import train_hybrid, train_transformer
 from jaxlens.analyses.csst.observer import FIXED, LEARNT, Observation
 from jaxlens.analyses.csst.sizes import SIZES, Size
-from jaxlens.analyses.csst.skies import OBSERVED_GROUP, LognormalSkies, RunSkies, Set
-from jaxlens.analyses.job import Job, read_inputs
+from jaxlens.analyses.csst.skies import OBSERVED_GROUP, LognormalSkies, RunSkies, Set, observing
+from jaxlens.analyses.job import Job, apply_stages, read_inputs
 from jaxlens.analyses.s8 import InS8, to_s8
 from jaxlens.analyses.trained import save_trained
 from jaxlens.io import Shells
@@ -94,7 +94,7 @@ def run_csst(
 
     group, noise_keys = OBSERVED_GROUP * (shells is not None), jax.random.split(keys[1], len(gamma))
     figures.save_maps(job, noise_keys[group], mocks, gamma[group])
-    noisy, observed = _observe(noise_keys, mocks, gamma, summarise)
+    observed = apply_stages([observing(mocks), summarise], (noise_keys, gamma))
     comparison = _compare(keys[6], skies.prior, reused, made, count, job)
     labels, samples, summaries = number_simulations(None, alike.parameters[:, :2]), {}, {}
     for name, (fitted,) in comparison.posteriors.items():
@@ -110,7 +110,8 @@ def run_csst(
 
     real = config.catalogue is not None
     if config.catalogue is not None:
-        arrays = survey | {"modes": mocks.observer.modes.weights, "probe": noisy[0]}
+        noisy, _ = jax.jit(Mocks.noisy)(mocks, noise_keys[0], gamma[0])
+        arrays = survey | {"modes": mocks.observer.modes.weights, "probe": noisy}
         probe, tests = ({n: x[n] for n in summaries} for x in (observed, test.x))
         probe = {name: x[0] for name, x in probe.items()}
         save_trained(job, config.catalogue.columns(), mocks.survey.nz, arrays, probe, tests, labels)
@@ -170,7 +171,7 @@ def _compare(key: Array, prior: Any, reused: Set, made: Set, test: int, job: Job
     )
 
 
-def _describe_groups(key: Array, posterior: InS8, x: Array, truth: Array) -> tuple[list, Any]:
+def _describe_groups(key: Array, posterior: InS8, x: np.ndarray, truth: Array) -> tuple[list, Any]:
     """The posterior of each sky group, and its samples."""
     drawn, density = map(np.asarray, posterior.sample_with_log_prob(key, x, SAMPLES))
     credibility = np.mean(density > np.asarray(posterior.log_prob(truth, x))[:, None], axis=1)
@@ -184,10 +185,3 @@ def _sky(key: Array, skies: LognormalSkies | RunSkies, shells: Shells | None) ->
         return gamma[None], to_s8(parameters[:2])
     truth = to_s8([shells.cosmology.Omega_m, shells.cosmology.sigma8])
     return skies.mocks.shear_of_shells(key, shells), truth
-
-
-@jax.jit
-def _observe(keys: Array, mocks: Mocks, gamma: Array, summarise: Any) -> tuple[Array, dict]:
-    """The noisy shear of each group, and its summaries."""
-    noisy, mask = jax.vmap(mocks.noisy)(keys, gamma)
-    return noisy, summarise(jax.vmap(lambda *sample: mocks.observer(*sample))(noisy, mask))

@@ -28,7 +28,7 @@ def _stages(key: Array, mocks: Mocks, gamma: Array) -> tuple[list[Array], Array]
     return [stage[0].real for stage in stages], mask[0]
 
 
-def save_maps(out: Folder, key: Array, mocks: Mocks, gamma: Array) -> None:
+def save_maps(out: Folder, key: Array, mocks: Mocks, gamma: Any) -> None:
     """Draw one block of the observation that `key` makes of `gamma`, at each step of denoising."""
     stages, mask = jax.device_get(_stages(key, mocks, gamma))
     mean_z = np.asarray(mocks.survey.nz.mean_z).reshape(len(stages[0]), -1).mean(1)

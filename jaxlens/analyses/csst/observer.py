@@ -59,9 +59,8 @@ class Observer(eqx.Module):
 
     def __call__(self, noisy: Array, mask: Array) -> Observation:
         """Denoise and summarise `(block, slice, ny, nx)` under masks `(block, ny, nx)`."""
-        noisy = self.masked(noisy, mask) if self.of_catalogue else noisy
-        denoised = self.denoise(noisy, mask)
-        modes = self.masked_modes(noisy, mask)
+        noisy = self.masked(noisy, mask)
+        denoised, modes = self.denoise(noisy, mask), self.modes.project(noisy, self.crop)
         cl = self.summaries.cl(modes, mask)
         fixed = {
             "xi": self.summaries.xi(denoised, mask),

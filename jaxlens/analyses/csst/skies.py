@@ -15,12 +15,13 @@ from jaxlens.analyses.csst.config import FIDUCIAL, PRIOR
 from jaxlens.analyses.csst.mocks import Mocks
 from jaxlens.analyses.csst.observer import Observation
 from jaxlens.analyses.csst.sizes import Size
-from jaxlens.analyses.job import Job
+from jaxlens.analyses.job import Job, apply_stages
 from jaxlens.analyses.lightcone import FINE_SHELLS, shell_edges
 from jaxlens.analyses.suite import Suite
 from jaxlens.cosmology import Cosmology
 from jaxlens.inference import design_prior
 from jaxlens.networks.hybrid import each_sample
+from jaxlens.production import draw_mocks
 from jaxlens.survey import random_crop
 
 #: The sky group of N-body shells that stands for the observation; it is on the equator.
@@ -67,32 +68,61 @@ def _halved(observation: Observation) -> dict[str, Array]:
     return observation.fixed | {"maps": observation.maps.astype(jnp.float16)}
 
 
-def _signal(mocks: Mocks, key: Array, parameters: Array) -> dict[str, Array]:
-    return {"signal": mocks.signal(mocks.shear(key, parameters))}
+def observing(mocks: Mocks) -> Callable:
+    """The stage that turns a key and a noise-free sample into an `Observation`."""
+    return Partial(_observe, mocks)
+
+
+def _observe(mocks: Mocks, sample: tuple[Array, Array]) -> Observation:
+    return mocks.observe(*sample)
+
+
+def _with_own_keys(key: Array, parameters: Array) -> tuple[Array, ...]:
+    """Those of the sky and of the survey, as in `Mocks.draw`."""
+    return *jax.random.split(key), parameters
+
+
+def _with_one_key(key: Array, parameters: Any) -> tuple[Any, ...]:
+    return key, key, parameters
+
+
+def _shear(mocks: Mocks, row: tuple[Array, ...]) -> tuple[Array, Array]:
+    sky_key, survey_key, parameters = row
+    return survey_key, mocks.shear(sky_key, parameters)
+
+
+def _without_key(sample: tuple[Array, Array]) -> Array:
+    return sample[1]
+
+
+def _signal(mocks: Mocks, sample: tuple[Array, Array]) -> dict[str, Array]:
+    return {"signal": mocks.signal(sample[1])}
 
 
 class LognormalSkies:
-    """A new cosmology for every mock."""
+    """A new cosmology for every mock. The sets share their stages, so each is compiled once."""
 
     def __init__(self, mocks: Mocks, size: Size, limits: np.ndarray) -> None:
         self.mocks, self.size, self.limits = mocks, size, limits
-        self.prior, self.draw = uniform_prior(limits), Partial(Mocks.draw, mocks)
+        self.prior, self.shear = uniform_prior(limits), Partial(_shear, mocks)
 
-    def fiducial(self, key: Array) -> tuple[Array, np.ndarray]:
+    def fiducial(self, key: Array) -> tuple[np.ndarray, np.ndarray]:
         """One noise-free sample and its parameters: `FIDUCIAL`, where the priors allow."""
         inside = (self.limits[:, 0] < FIDUCIAL) & (self.limits[:, 1] > FIDUCIAL)
         parameters = np.where(inside, FIDUCIAL, self.limits.mean(1))
-        return jax.jit(Mocks.shear)(self.mocks, key, parameters), parameters
+        rows = _with_one_key(key[None], parameters[None].astype(np.float32))
+        return apply_stages([self.shear, Partial(_without_key)], rows)[0], parameters
 
     def for_networks(self, job: Job, transformer_keys: Array, hybrid_keys: Array) -> NetworkSets:
         """Separate skies for each network."""
         size = self.size
         first = draw_parameters(transformer_keys[0], size.training + size.validation, self.limits)
-        rows = {"simulate": self.draw, "parameters": first if size.keep_maps else first[:256]}
-        maps = job.mocks("transformer", transformer_keys[1], then=[Partial(_halved)], **rows)
+        rows = self._observed(first if size.keep_maps else first[:256], Partial(_halved))
+        maps = job.mocks("transformer", transformer_keys[1], **rows)
         second = draw_parameters(hybrid_keys[0], size.hybrid, self.limits)
-        rows = {"simulate": Partial(_signal, self.mocks), "parameters": second}
-        signal = job.mocks("hybrid", hybrid_keys[1], **rows)
+        rows = {"simulate": Partial(_with_one_key), "parameters": second}
+        then = self.shear, Partial(_signal, self.mocks)
+        signal = job.mocks("hybrid", hybrid_keys[1], then=then, **rows)
         return NetworkSets(Set(first, dict(maps)), size.training, Set(second, dict(signal)))
 
     def for_posteriors(self, job: Job, keys: Array, summarise: Callable) -> tuple[Set, int]:
@@ -104,8 +134,12 @@ class LognormalSkies:
         self, job: Job, name: str, key: Array, parameters: np.ndarray, summarise: Callable
     ) -> Set:
         """The summaries of a sky for each row of parameters."""
-        made = job.mocks(name, key, simulate=self.draw, parameters=parameters, then=[summarise])
+        made = job.mocks(name, key, **self._observed(parameters, summarise))
         return Set(parameters, {name: column[:] for name, column in made.items()})
+
+    def _observed(self, parameters: np.ndarray, keep: Callable) -> dict[str, Any]:
+        then = self.shear, observing(self.mocks), keep
+        return {"simulate": Partial(_with_own_keys), "parameters": parameters, "then": then}
 
 
 class RunSkies:
@@ -115,14 +149,14 @@ class RunSkies:
         self.mocks, self.size, self.suite = mocks, size, suite
         self.prior = design_prior(suite.parameters[:, :2], suite.labels)
         self.z_edges = shell_edges(FINE_SHELLS, float(mocks.z_edges[mocks.near]))
-        self.cut = Partial(_cut, mocks.blocks(), mocks.survey, self.z_edges)
+        self.cut = Partial(_cut, mocks.blocks(), mocks, self.z_edges)
 
-    def fiducial(self, key: Array) -> tuple[Array, np.ndarray]:
+    def fiducial(self, key: Array) -> tuple[np.ndarray, np.ndarray]:
         """One noise-free sample and its parameters, of the held-out run nearest to `FIDUCIAL`."""
         run = self.suite.nearest(dict(zip(PRIOR, FIDUCIAL[:3], strict=False)))
-        parameters = self.suite.parameters[run, : len(PRIOR)]
-        delta = self.suite.runs[run].read(self.mocks.nside, self.z_edges).delta
-        return _one_sample(self.cut, self.mocks, key, parameters, delta), parameters
+        rows = self._cutting(np.array([run]))
+        gamma = draw_mocks(key, then=[Partial(_one_sample, self.mocks, key)], **rows)
+        return gamma[0], rows["parameters"][0]
 
     def for_networks(self, job: Job, transformer_keys: Array, hybrid_keys: Array) -> NetworkSets:
         """The same runs for both networks. A tenth of their cosmologies validate."""
@@ -141,32 +175,37 @@ class RunSkies:
         return joined, len(test.parameters)
 
     def _make(self, job: Job, part: str, key: Array, wanted: int, keep: Callable) -> Set:
+        suite = self.suite
+        runs, count = suite.parts[part], GROUPS * suite.draws(part, wanted / GROUPS)
+        rows, then = self._cutting(runs), [_Samples(self.mocks, keep, count)]
+        made = job.mocks(part, key, suite.origins(runs), then=then, **rows)
+        columns = {name: column.merged() for name, column in made.items()}
+        return Set(rows["parameters"].repeat(count, axis=0), columns)
+
+    def _cutting(self, runs: np.ndarray) -> dict[str, Any]:
         suite, nside = self.suite, self.mocks.nside
         assert nside is not None
-        runs, count = suite.parts[part], GROUPS * suite.draws(part, wanted / GROUPS)
-        parameters, then = suite.parameters[runs, : len(PRIOR)], [_Samples(self.mocks, keep, count)]
-        reading = suite.reading(runs, nside, self.z_edges)
-        made = job.mocks(part, key, simulate=self.cut, parameters=parameters, then=then, **reading)
-        columns = {name: column.merged() for name, column in made.items()}
-        return Set(parameters.repeat(count, axis=0), columns)
+        rows = {"simulate": self.cut, "parameters": suite.parameters[runs, : len(PRIOR)]}
+        return rows | suite.reading(runs, nside, self.z_edges)
 
 
 def _cut(
-    blocks: SkyBlocks, survey: Any, z_edges: Any, key: Array, parameters: Any, delta: Any
+    blocks: SkyBlocks, mocks: Mocks, z_edges: Any, key: Array, parameters: Any, delta: Any
 ) -> tuple[Any, ...]:
-    return key, parameters, blocks(Cosmology(*parameters), delta, z_edges, survey)
+    """A run's key, parameters and blocks, and the model of the rest of its matter."""
+    cut = blocks(Cosmology(*parameters), delta, z_edges, mocks.survey)
+    return key, parameters, cut, mocks.model(parameters)
 
 
-def _sample(mocks: Mocks, key: Array, parameters: Array, blocks: Array, model: Any = None) -> Array:
+def _sample(mocks: Mocks, key: Array, parameters: Array, blocks: Array, model: Any) -> Array:
     crop_key, rest_key = jax.random.split(key)
     crops = random_crop(crop_key, blocks, mocks.crop.shape)
     return crops + mocks.shear(rest_key, parameters, model)
 
 
-@jax.jit
-def _one_sample(cut: Callable, mocks: Mocks, *arguments: Any) -> Array:
-    key, parameters, blocks = cut(*arguments)
-    return _sample(mocks, key, parameters, blocks[OBSERVED_GROUP])
+def _one_sample(mocks: Mocks, key: Array, cut: tuple[Any, ...]) -> Array:
+    _, parameters, blocks, model = cut
+    return _sample(mocks, key, parameters, blocks[OBSERVED_GROUP], model)
 
 
 class _Samples(eqx.Module):
@@ -176,9 +215,8 @@ class _Samples(eqx.Module):
     keep: Callable
     count: int = eqx.field(static=True)
 
-    def __call__(self, cut: tuple[Array, Array, Array]) -> dict[str, Array]:
-        (key, parameters, blocks), mocks = cut, self.mocks
-        model = mocks.model(parameters)
+    def __call__(self, cut: tuple[Any, ...]) -> dict[str, Array]:
+        (key, parameters, blocks, model), mocks = cut, self.mocks
 
         def one(index: Array) -> dict[str, Array]:
             sky_key, survey_key = jax.random.split(jax.random.fold_in(key, index))

@@ -1,5 +1,6 @@
 """The trained analysis, applied to a catalogue."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,16 @@ class TrainedCsst(Trained):
         """The shear as it is measured: masked, and without its mean."""
         return self.observer.masked(jnp.asarray(maps.gamma), self.seen)
 
+    @functools.cached_property
+    def networks(self) -> tuple[ShearTransformer, HybridCompressor]:
+        """The two that were trained."""
+        transformer = ShearTransformer.load(self.folder / "transformer.npz")
+        return transformer, HybridCompressor.load(self.folder / "hybrid.npz")
+
     def summarise(self, gamma: Any) -> dict[str, Any]:
         """The five summaries of maps `(block, slice, ny, nx)`."""
         observation = jax.jit(Observer.__call__)(self.observer, gamma, self.seen)
-        transformer = ShearTransformer.load(self.folder / "transformer.npz")
-        x = observation.summarise(transformer, HybridCompressor.load(self.folder / "hybrid.npz"))
+        x = observation.summarise(*self.networks)
         return {name: np.asarray(x[name]) for name in FIXED + LEARNT}
 
     def sample(self, key: Array, name: str, x: np.ndarray) -> dict[str, np.ndarray]:

@@ -25,11 +25,10 @@ from jaxlens.analyses.des.posteriors import (
 from jaxlens.analyses.des.sets import PARTS, Skies, compress, fit_compressor, measure
 from jaxlens.analyses.des.sizes import SIZES, Size
 from jaxlens.analyses.des.summaries import Summaries
-from jaxlens.analyses.job import Job, read_inputs
+from jaxlens.analyses.job import Job, apply_stages, read_inputs
 from jaxlens.analyses.trained import save_trained
 from jaxlens.io import Shells
 from jaxlens.networks import Compressor
-from jaxlens.production import draw_mocks
 from jaxlens.validation import compare_calibrations
 
 _RANGE_SKIES = 3
@@ -82,7 +81,7 @@ def run_des(
     then = Partial(measure, summaries), Partial(compress, compressors)
 
     def make(name: str, key: Array, design: Design, **options: Any) -> Set:
-        made = job.mocks(name, key, then=then, **skies.simulation(design, **options))
+        made = skies.produce(job, name, key, design, then=then, **options)
         return Set(design, combine({part: made[part].merged()[:] for part in PARTS}))
 
     def fresh(part: str, key: Array, *counts: int) -> Set:
@@ -96,22 +95,16 @@ def run_des(
     if not job.leads:
         return job.finish()
 
-    observed = draw_mocks(key, _given, gamma[None, None], then=then, devices=jax.local_devices())
+    observed = apply_stages(then, np.asarray(gamma)[None, None])
     sets["observed"] = Set(truth, combine({part: x[0] for part, x in observed.items()}))
     fits = {n: fit_combination(keys[7], n, sets, skies, densities, job) for n in COMBINATIONS}
     if config.catalogue is not None:
         arrays = summaries.describe() | {"probe": gamma[0]}
         arrays["band_limit"] = summaries.band_limit
         probe = {name: x[0] for name, x in sets["observed"].x.items()}
-        tests, nz = sets["tests"], config.survey.read_nz()
-        save_trained(
-            job, config.catalogue.columns(), nz, arrays, probe, tests.x, tests.design.groups
-        )
+        tests, layout = sets["tests"], config.catalogue.columns()
+        save_trained(job, layout, mocks.nz, arrays, probe, tests.x, tests.design.groups)
     return job.finish(_report(job, skies, summaries, sets, fits))
-
-
-def _given(key: Array, gamma: Array) -> Array:
-    return gamma
 
 
 def _contaminations(skies: Skies, config: Config) -> dict[str, dict[str, Any]]:
@@ -147,7 +140,7 @@ def _train_compressors(
     """Fit a compressor to each summary, on skies that serve nothing else."""
     keys, size, then = jax.random.split(key, 3), skies.size, [Partial(measure, summaries)]
     design = skies.design(keys[0], "compressors", size.compressor_skies, size.compressor_draws)
-    x = job.mocks("compressors", keys[1], then=then, **skies.simulation(design))
+    x = skies.produce(job, "compressors", keys[1], design, then=then)
 
     def fit(name: str) -> Compressor:
         rows = design.table(skies.targets), design.groups, x[name].merged()

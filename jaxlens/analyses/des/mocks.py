@@ -16,7 +16,7 @@ from jaxlens.analyses.des.galaxies import read_galaxies
 from jaxlens.analyses.des.sizes import Size
 from jaxlens.analyses.lightcone import edges_through, shell_model
 from jaxlens.analyses.suite import Suite
-from jaxlens.cosmology import PowerTable, matter_power
+from jaxlens.cosmology import PowerTable, RedshiftDistribution, matter_power
 from jaxlens.geometry import Sphere, alm_to_map, healpix_window, map_to_alm
 from jaxlens.io import Shells
 from jaxlens.simulate import (
@@ -48,11 +48,13 @@ class Mocks(eqx.Module):
         suite: N-body runs to make the mocks of. The resolution is then at most theirs.
 
     Attributes:
+        nz: The redshifts of the bins, without their errors.
         near: How many of the shells the runs fill. The others are lognormal.
         window: The pixel window, which the runs' shells have already.
     """
 
     plan: MockPlan
+    nz: RedshiftDistribution
     share: Array
     z_edges: Array
     window: Array
@@ -75,7 +77,7 @@ class Mocks(eqx.Module):
         # The margin holds the galaxies that a shift of n(z) moves outwards.
         depth = min(float(galaxies.survey.nz.z[-1]) + 0.1, z_max or math.inf)
         z_edges, near = edges_through(count, depth, depth if suite is None else suite.depth)
-        self.near = 0 if suite is None else near
+        self.nz, self.near = galaxies.survey.nz, 0 if suite is None else near
         self.share, self.z_edges = jax.device_put((galaxies.share, z_edges))
         self.window = jnp.asarray(healpix_window(nside, np.arange(lmax + 1), spin=2))
         sphere, variance = Sphere(nside, lmax), galaxies.variance
@@ -106,9 +108,13 @@ class Mocks(eqx.Module):
         """The pixels and the band limit."""
         return self.plan.geometry
 
-    def sky(self, key: Array, p: Parameters, power: PowerTable | None = None) -> TracedSky:
-        """Draw and trace a lognormal lightcone, for parameters named as in `des_y3_priors`."""
-        return _trace(key, self, p, _model(self, p, power))
+    def model(self, p: Parameters, power: PowerTable | None = None) -> LognormalModel:
+        """The lognormal shells of parameters that are named as in `des_y3_priors`."""
+        return _model(self, p, power)
+
+    def sky(self, key: Array, p: Parameters, model: LognormalModel | None = None) -> TracedSky:
+        """Draw and trace a lognormal lightcone: by default, that of `model(p)`."""
+        return _trace(key, self, p, model or self.model(p))
 
     def sky_of_run(self, key: Array, p: Parameters, delta: Array) -> TracedSky:
         """Trace the `near` shells of a run, and lognormal ones behind them."""

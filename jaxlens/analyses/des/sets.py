@@ -1,6 +1,6 @@
 """Sets of mocks, of lognormal skies or of N-body runs, and the compressors that they train."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,10 +13,11 @@ from jaxlens.analyses.des.design import Design
 from jaxlens.analyses.des.mocks import Mocks, Parameters
 from jaxlens.analyses.des.sizes import Size
 from jaxlens.analyses.des.summaries import Summaries
+from jaxlens.analyses.job import Job
 from jaxlens.analyses.suite import Suite
 from jaxlens.cosmology import PowerTable
 from jaxlens.networks import Compressor, fit_cnn_compressor, fit_mlp_compressor
-from jaxlens.production import draw_mocks
+from jaxlens.production import MockSet, draw_mocks
 
 #: The summaries that are compressed.
 PARTS = ("cl", "cnn", "moments", "peaks")
@@ -54,30 +55,50 @@ class Skies:
         return design.of_runs(self.suite, np.full(skies, run))
 
     def simulation(
-        self, design: Design, power: PowerTable | None = None, variant: str | None = None
+        self,
+        design: Design,
+        then: Sequence[Callable] = (),
+        power: PowerTable | None = None,
+        variant: str | None = None,
     ) -> dict[str, Any]:
-        """The arguments of `produce_mocks` that give `(draw, footprint, bin, npix)` for a sky."""
-        mocks, options = self.mocks, {"threads": self.size.threads}
-        if self.suite is not None and design.runs is not None:
-            z_edges = mocks.z_edges[: mocks.near + 1]
-            options = self.suite.reading(design.runs, mocks.sphere.nside, z_edges, variant)
-        parameters = design.skies | design.mocks
-        return {"simulate": Partial(_draw, mocks, power), "parameters": parameters, **options}
+        """The arguments of `draw_mocks` that pass each `(draw, footprint, bin, npix)` to `then`."""
+        mocks, rows = self.mocks, {"parameters": design.skies | design.mocks}
+        if self.suite is None or design.runs is None:
+            # The model is a stage of its own, so that another `power` changes no other program.
+            stages = {"simulate": Partial(_model, mocks, power), "threads": self.size.threads}
+            return rows | stages | {"then": [Partial(_draw_model, mocks), *then]}
+        z_edges = mocks.z_edges[: mocks.near + 1]
+        reading = self.suite.reading(design.runs, mocks.sphere.nside, z_edges, variant)
+        return rows | reading | {"simulate": Partial(_draw_run, mocks), "then": then}
 
     def draw(self, key: Array, design: Design) -> np.ndarray:
         """The maps of a few mocks, in memory, in the rows of `design.table`."""
-        options = self.simulation(design)
-        options.pop("metadata", None)
-        maps = draw_mocks(key, **options)
+        maps = draw_mocks(key, **self.simulation(design))
         return maps.reshape(-1, *maps.shape[3:])
 
+    def produce(self, job: Job, name: str, key: Array, design: Design, **options: Any) -> MockSet:
+        """A set in the folder of a job. The options are those of `simulation`."""
+        suite, runs = self.suite, design.runs
+        origins = None if suite is None or runs is None else suite.origins(runs)
+        return job.mocks(name, key, origins, **self.simulation(design, **options))
 
-def _draw(
-    mocks: Mocks, power: PowerTable | None, key: Array, row: Parameters, delta: Array | None = None
-) -> Array:
+
+def _model(mocks: Mocks, power: PowerTable | None, key: Array, row: Parameters) -> tuple[Any, ...]:
+    return key, row, mocks.model(row, power)
+
+
+def _draw_model(mocks: Mocks, inputs: tuple[Any, ...]) -> Array:
+    return _draw(mocks, mocks.sky, *inputs)
+
+
+def _draw_run(mocks: Mocks, key: Array, row: Parameters, delta: Array) -> Array:
+    return _draw(mocks, mocks.sky_of_run, key, row, delta)
+
+
+def _draw(mocks: Mocks, trace: Callable, key: Array, row: Parameters, matter: Any) -> Array:
     own = {name: x for name, x in row.items() if x.ndim}
     keys = jax.random.split(key, 1 + len(own["A_IA"]))
-    sky = mocks.sky(keys[0], row, power) if delta is None else mocks.sky_of_run(keys[0], row, delta)
+    sky = trace(keys[0], row, matter)
     return jax.lax.map(lambda x: mocks.observe(x[0], sky, {**row, **x[1]}), (keys[1:], own))
 
 

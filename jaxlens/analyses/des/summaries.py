@@ -16,7 +16,8 @@ from jaxlens.analyses.des.mocks import Mocks
 from jaxlens.analyses.des.sizes import Size
 from jaxlens.geometry import FacePlan, Patch, Sphere, from_ring, to_faces
 from jaxlens.geometry.base import ARCMIN
-from jaxlens.lensing import convergence_from_shear
+from jaxlens.geometry.harmonic import scale_modes
+from jaxlens.lensing.kaiser_squires import convergence_modes
 from jaxlens.summaries import (
     MomentPlan,
     PeakPlan,
@@ -26,6 +27,8 @@ from jaxlens.summaries import (
     peak_counts,
     pseudo_cl,
 )
+from jaxlens.summaries.peaks import peak_counts_of_modes
+from jaxlens.summaries.spectra import pseudo_cl_of_modes
 from jaxlens.survey import mock_noise
 
 _LOWEST_ELL = 8
@@ -40,6 +43,10 @@ class Summaries(eqx.Module):
         size: The bands, radii, bins and scales.
         arrays: What `describe` gives. Without "peak_ranges", no peak can be counted yet.
         of_catalogue: Whether to remove each bin's mean shear, as is done to a catalogue.
+
+    Attributes:
+        weighted: Whether some pixels are partly observed. The spectra, which weight them, then
+            need a transform of their own. Otherwise one serves every summary.
     """
 
     spectra: PseudoClPlan
@@ -49,6 +56,7 @@ class Summaries(eqx.Module):
     noise_variance: Array
     noise_peaks: Array
     of_catalogue: bool = eqx.field(static=True)
+    weighted: bool = eqx.field(static=True)
 
     def __init__(
         self, sphere: Sphere, size: Size, arrays: Mapping[str, Any], of_catalogue: bool
@@ -67,7 +75,7 @@ class Summaries(eqx.Module):
         self.moments = MomentPlan(face, pixel * np.array(size.moment_scales))
         self.noise_variance = jnp.asarray(arrays["variance"])
         self.noise_peaks = jnp.asarray(arrays.get("noise_peaks", 0.0))
-        self.of_catalogue = of_catalogue
+        self.of_catalogue, self.weighted = of_catalogue, not np.isin(share, (0, 1)).all()
 
     @classmethod
     def fit(
@@ -104,7 +112,8 @@ class Summaries(eqx.Module):
 
     def prepare(self, gamma: Any) -> Array:
         """The maps `(..., bin, npix)` as they are measured."""
-        return without_mean(gamma, self.peaks.footprint, (-1,)) if self.of_catalogue else gamma
+        seen = jnp.broadcast_to(self.peaks.footprint, gamma.shape)
+        return without_mean(gamma, seen, (-1,)) if self.of_catalogue else jnp.where(seen, gamma, 0)
 
     def __call__(self, gamma: Array) -> dict[str, Array]:
         """Measure `(mock, bin, npix)`.
@@ -119,11 +128,16 @@ class Summaries(eqx.Module):
 
 @jax.jit
 def _measure(plans: Summaries, gamma: Array) -> dict[str, Array]:
-    gamma = plans.prepare(gamma)
-    cl = pseudo_cl(gamma, plans.spectra, 0, noise_variance=plans.noise_variance)
-    peaks = peak_counts(gamma, plans.peaks, iterations=0).reshape(len(gamma), -1)
-    kappa = convergence_from_shear(gamma, plans.spectra.geometry, 0)
-    faces = to_faces(jnp.concatenate([kappa.real, kappa.imag], axis=1), plans.faces)
+    gamma, sphere = plans.prepare(gamma), plans.spectra.geometry
+    modes = convergence_modes(gamma, sphere, 0)
+    if plans.weighted:
+        cl = pseudo_cl(gamma, plans.spectra, 0, noise_variance=plans.noise_variance)
+    else:
+        shear = scale_modes(modes, sphere.shear_factor)
+        cl = pseudo_cl_of_modes(shear, plans.spectra, plans.noise_variance)
+    peaks = peak_counts_of_modes(modes[:, :, 0], plans.peaks).reshape(len(gamma), -1)
+    kappa = sphere.from_harmonic(jax.lax.collapse(modes.swapaxes(1, 2), 1, 3), 0)
+    faces = to_faces(kappa, plans.faces)
     seen = to_faces(plans.peaks.footprint[None, None], plans.faces).swapaxes(1, 2)
     faces = 100 * seen * faces.swapaxes(1, 2)
     # Smoothing each face as a flat image is far cheaper than doing so on the sphere. It
