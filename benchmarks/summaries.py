@@ -38,7 +38,7 @@ def masks(blocks, shape=BLOCK):
 
 def describe(blocks, slices, shape, eager):
     many = f"{blocks} x " * (blocks > 1)
-    return f"{many}{slices} slices of {shape[0]} x {shape[1]}{', eager' * eager}"
+    return f"{many}{slices} slice{'s' * (slices > 1)} of {shape[0]} x {shape[1]}{', eager' * eager}"
 
 
 def xi_error(result, expected):
@@ -71,7 +71,7 @@ def correlation(blocks=1, slices=8, shape=BLOCK, *, eager=False, headline=False)
         lambda: measure(*arguments),
         rivals,
         error=xi_error,
-        budget_s=7 if headline else 2,
+        budget_s=5 if headline else 1,
         plan_s=plan_s,
         targets={"TreeCorr, default": 1000} if headline else None,
     )
@@ -104,7 +104,7 @@ def sphere_correlation(nside=256):
         lambda: measure(*arguments),
         rivals,
         error=xi_error,
-        budget_s=8,
+        budget_s=5,
         plan_s=plan_s,
         targets={"TreeCorr, default": 30},
     )
@@ -181,7 +181,7 @@ def denoisings():
     denoising(headline=True)
     denoising(masked=True, headline=True)
     denoising(eager=True)
-    denoising(33)
+    denoising(17)
     denoising(3, (100, 176), masked=True, eager=True)
     denoising(1, (512, 512))
 

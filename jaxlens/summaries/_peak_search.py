@@ -61,9 +61,14 @@ def peak_heights(
     values: Float[Array, "row map"], rows: Int[Array, "9 candidate"]
 ) -> Float[Array, "candidate map"]:
     """The value of each candidate that exceeds all its neighbours, and -inf for the others."""
-    # On a CPU, one gather and a reduction take forty times as long.
-    centre, *around = (take(values, row, 0) for row in rows)
-    return jnp.where(centre > functools.reduce(jnp.maximum, around), centre, -jnp.inf)
+
+    # On a CPU, a loop takes a quarter of the time of separate gathers, and far less than one.
+    def higher(top: Array, row: Array) -> tuple[Array, None]:
+        return jnp.maximum(top, take(values, row, 0)), None
+
+    centre = take(values, rows[0], 0)
+    top, _ = jax.lax.scan(higher, take(values, rows[1], 0), rows[2:])
+    return jnp.where(centre > top, centre, -jnp.inf)
 
 
 def histogram(

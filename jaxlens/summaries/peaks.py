@@ -174,8 +174,7 @@ def _over_radii(
     means = jnp.where(first == second, means[first], 0)
     windows = plan.field.per_mode(plan.windows).astype(means.dtype)
 
-    def measure(group: tuple[Array, ...]) -> Array:
-        windows, *extras = group
+    def measure(windows: Array, modes: Array, means: Array, *extras: Array) -> Array:
         if plan.sampler is None:
             ny, nx = plan.footprint.shape
             values = plan.field.from_harmonic(modes * windows)[:, :ny, :nx]
@@ -187,10 +186,18 @@ def _over_radii(
         return reduce(heights + means[None, :, None, None], *extras)
 
     if isinstance(plan.sampler, RingSampler):
-        return measure((windows, *extras))
+        return measure(windows, modes, means, *extras)
+
+    def one_radius(group: tuple[Array, ...]) -> Array:
+        # Inside a loop, an FFT keeps to one core of a CPU. Two independent ones use two.
+        halve = plan.sampler is None and len(modes) > 1 and jax.default_backend() == "cpu"
+        cuts = [len(modes) // 2] if halve else []
+        parts = zip(*(jnp.split(x, cuts) for x in (modes, means, *group[1:])), strict=True)
+        return jnp.concatenate([measure(group[0], *part) for part in parts])
+
     # Whole maps are large, so only one radius is held at a time.
     singly = (windows[:, None], *(x.swapaxes(0, 1)[:, :, None] for x in extras))
-    return jax.lax.map(measure, singly)[:, :, 0].swapaxes(0, 1)
+    return jax.lax.map(one_radius, singly)[:, :, 0].swapaxes(0, 1)
 
 
 def _bin_modes(maps: Array, plan: PeakPlan, iterations: Any) -> tuple[Array, Array]:
