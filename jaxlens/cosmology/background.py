@@ -155,5 +155,7 @@ def _redshift_at_distance(cosmo: Cosmology, chi: Array, valid: Any) -> Array:
         return depth - (_distance_at_depth(cosmo, depth) - chi) / slope
 
     start = jnp.minimum(chi / (2 * HUBBLE_DISTANCE), 1 - _MAX_REDSHIFT**-0.5)
-    depth = jax.lax.fori_loop(0, 8, newton, start)
+    # Two steps from the solution give its first three derivatives.
+    depth = jax.lax.stop_gradient(jax.lax.fori_loop(0, 6, newton, start))
+    depth = jax.lax.fori_loop(0, 2, newton, depth)
     return nan_unless(valid, jnp.expm1(-2 * jnp.log1p(-depth)))

@@ -133,15 +133,14 @@ def cut_patches(maps: Values, plan: PatchCutter, *, spin: Any = None) -> Inexact
 def _cut(maps: Array, plan: PatchCutter) -> Array:
     columns = plan.stencil.prepare(maps.reshape(math.prod(maps.shape[:-1]), maps.shape[-1]))
 
-    @jax.checkpoint  # The weights are cheaper to recompute than to keep for a gradient.
-    def cut_one(centre: tuple[Array, Array]) -> Array:
+    def cut_one(columns: Array, centre: tuple[Array, Array]) -> tuple[Array, Array]:
         row, longitude = centre
-        values = plan.stencil.interpolate(
+        columns, values = plan.stencil.interpolate(
             columns, plan.first_ring[row], plan.ring_weights[row], plan.longitude[row] + longitude
         )
         if maps.dtype.kind == "c":
             values *= plan.rotation[row].astype(maps.dtype)[:, None]
-        return values.T
+        return columns, values.T
 
-    patches = jax.lax.map(cut_one, (plan.row.ravel(), plan.centre_longitude.ravel()))
+    _, patches = jax.lax.scan(cut_one, columns, (plan.row.ravel(), plan.centre_longitude.ravel()))
     return patches.swapaxes(0, 1).reshape(maps.shape[:-1] + plan.row.shape + plan.patch.shape)

@@ -1,6 +1,7 @@
 """Lagrange interpolation of HEALPix maps, along the rings and then across them."""
 
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -121,20 +122,27 @@ class RingStencil(eqx.Module):
         first_ring: Int[Array, " points"],
         ring_weights: Float[Array, "width points"],
         longitude: UInt32[Array, " points"],
-    ) -> Inexact[Array, "points maps"]:
-        """Evaluate the result of `prepare`; complex maps are shear in the (theta, phi) basis."""
+    ) -> tuple[Inexact[Array, "samples maps"], Inexact[Array, "points maps"]]:
+        """Evaluate the result of `prepare`; complex maps are shear in the (theta, phi) basis.
 
-        def add_ring(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+        The maps come back too, for a caller's loop to carry. A gradient then accumulates in one
+        array, where for a constant it would fill and add a map of zeros at every step.
+        """
+
+        @jax.checkpoint  # The weights are cheaper to recompute than to keep for a gradient.
+        def add_ring(state: Any, tap: tuple[Array, Array]) -> tuple[Any, None]:
+            maps, total = state
             pixels, weights = self._along_ring(first_ring + tap[0], longitude, maps.dtype)
             weights *= tap[1].astype(real_dtype(maps.dtype))[None]
             # Written out, the taps fuse into one pass: three times faster than a reduction.
             for pixel, weight in zip(pixels, weights, strict=True):
                 values = maps.at[pixel].get(mode="promise_in_bounds", wrap_negative_indices=False)
                 total += weight[:, None] * values
-            return total, None
+            # The copy costs nothing, and stops the scan from taking the maps for a constant.
+            return (maps.copy(), total), None
 
         total = jnp.zeros((len(longitude), maps.shape[1]), maps.dtype)
-        return jax.lax.scan(add_ring, total, (jnp.arange(self.width), ring_weights))[0]
+        return jax.lax.scan(add_ring, (maps, total), (jnp.arange(self.width), ring_weights))[0]
 
     def _along_ring(self, ring: Array, longitude: Array, dtype: np.dtype) -> tuple[Array, Array]:
         """The `(order, points)` pixels and weights, on one ring for each point."""

@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Complex, Float
 
 from jaxlens._arrays import real_dtype
@@ -84,21 +85,46 @@ class SplineGrid(eqx.Module):
         rows, width, _ = self.values.shape
         corner = jnp.minimum(row, rows - self.order) * width + column
         flat = self.values[..., :fields].reshape(rows * width, -1)
-        pieces = _pieces(self.order).astype(place.dtype)
+        return _interpolate(self.order, width, flat, place - 0.5, corner).T
 
-        # Within the loop, the weights and the taps fuse into one pass, which is many times
-        # faster than a reduction. Without it, so would all that leads up to them.
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-            taps = (take(flat, corner + (row[0] + j), 0) for j in range(self.order))
-            pairs = zip(pieces, taps, strict=True)
-            line = sum(_value(piece, across) * tap for piece, tap in pairs)
-            return total + _value(row[1], down) * line, None
 
-        down, across = (place - 0.5)[..., None]
-        total = jnp.zeros((corner.size, flat.shape[1]), jnp.result_type(flat, place))
-        steps = width * jnp.arange(self.order), pieces
-        return jax.lax.scan(add_row, total, steps)[0].T
+def _sum_taps(
+    order: int, width: int, flat: Array, place: Array, corner: Array, slope: int | None = None
+) -> Array:
+    """The spline at `place` from the middles of cells, or its slope along one axis."""
+    pieces = _pieces(order).astype(place.dtype)
+    slopes = pieces[:, :-1] * np.arange(order - 1, 0, -1, dtype=place.dtype)
+    row_pieces, column_pieces = (slopes if slope == axis else pieces for axis in range(2))
+    down, across = place[..., None]
+
+    # Within the loop, the weights and the taps fuse into one pass, which is many times
+    # faster than a reduction. Without it, so would all that leads up to them.
+    def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+        taps = (take(flat, corner + (row[0] + j), 0) for j in range(order))
+        pairs = zip(column_pieces, taps, strict=True)
+        line = sum(_value(piece, across) * tap for piece, tap in pairs)
+        return total + _value(row[1], down) * line, None
+
+    total = jnp.zeros((corner.size, flat.shape[1]), jnp.result_type(flat, place))
+    return jax.lax.scan(add_row, total, (width * jnp.arange(order), row_pieces))[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _interpolate(order: int, width: int, flat: Array, place: Array, corner: Array) -> Array:
+    """`_sum_taps`. Differentiating its weights instead would reduce over the fields at each tap."""
+    return _sum_taps(order, width, flat, place, corner)
+
+
+@functools.partial(_interpolate.defjvp, symbolic_zeros=True)
+def _interpolate_jvp(order: int, width: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (_, place, corner), (change, step, _) = primals, tangents
+    value = _interpolate(order, width, *primals)
+    terms = []
+    if not isinstance(change, SymbolicZero):
+        terms.append(_sum_taps(order, width, change, place, corner))
+    if not isinstance(step, SymbolicZero):
+        terms += [_sum_taps(order, width, *primals, i) * step[i, :, None] for i in range(2)]
+    return value, sum(terms, jnp.zeros_like(value))
 
 
 def _wrapped(x: Array, length: int) -> Array:

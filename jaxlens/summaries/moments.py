@@ -116,7 +116,9 @@ def _map_moments(maps: Array, weights: Array, plan: MomentPlan, iterations: Any)
     def summary(modes: Array, seen: Array) -> list[Array]:
         parts = []
         for grid, windows in zip(plan.grids, plan.windows, strict=True):
-            smoothed = times(grid.crop(modes)[None], windows[:, None, None])
+            # The gradient of a broadcast would be a reduction, many times slower than these sums.
+            cropped = grid.crop(modes)
+            smoothed = jnp.stack([times(cropped, window) for window in windows])
             fields = jax.lax.collapse(grid.geometry.from_harmonic(smoothed), 3)
             own = len(windows) - (grid is not plan.grids[-1])
             parts.append(_means(fields, own, grid.pool(seen)))
@@ -130,26 +132,29 @@ def _map_moments(maps: Array, weights: Array, plan: MomentPlan, iterations: Any)
 
 def _means(fields: Array, own: int, seen: Array) -> list[Array]:
     """The fields of `Moments` for the first `own` of `(scale, sample, bin, pixel)`."""
-    scales, samples, bins, _ = fields.shape
+    _, samples, bins, _ = fields.shape
     first, second = np.triu_indices(bins)
     pair, last = np.nonzero(second[:, None] <= np.arange(bins))
     areas = (seen / seen.sum(1, keepdims=True))[:, None]
-    contract = functools.partial(jnp.einsum, "ax,bx->ab", precision="highest")
 
-    def one(index: Array) -> tuple[Array, ...]:
-        scale, sample = index // samples, index % samples
-        small, large = fields[scale, sample], fields[jnp.minimum(scale + 1, scales - 1), sample]
-        weighted, products = small * areas[sample], small[first] * small[second] * areas[sample]
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one(maps: tuple[Array, Array, Array]) -> tuple[Array, ...]:
+        small, large, sample = maps
+        weighted = small * areas[sample]
+        left = jnp.concatenate([weighted, *(weighted[i, None] * small[i:] for i in range(bins))])
+        sums = jnp.einsum("ax,bx->ab", left, jnp.concatenate([small, large]), precision="highest")
         return (
             abs(weighted).sum(1),
-            contract(weighted, small)[first, second],
-            contract(products, small)[pair, last],
+            sums[first, second],
+            sums[bins + pair, last],
             (weighted * small**3).sum(1),
-            contract(products, large),
+            sums[bins:, bins:],
         )
 
     # One scale of one sample at a time stays in the cache.
-    means = jax.lax.map(one, jnp.arange(own * samples))
+    larger = jnp.concatenate([fields[1:], fields[-1:]])
+    pairs = (jax.lax.collapse(x[:own], 0, 2) for x in (fields, larger))
+    means = jax.lax.map(one, (*pairs, np.tile(np.arange(samples), own)))
     return [x.reshape(own, samples, *x.shape[1:]) for x in means]
 
 

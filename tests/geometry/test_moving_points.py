@@ -57,3 +57,16 @@ def test_moves_keep_their_digits_and_cross_the_poles(size):
     assert np.all(abs(end[0] - direction) < 2e-6 * np.hypot(*displacement))
     back = np.einsum("ixn,xn->in", reference.carried(home, direction)[1:], end[1])
     np.testing.assert_allclose(turn, back, atol=2e-6)
+
+
+def test_the_splines_own_derivative_can_be_differentiated_again():
+    def loss(x):
+        grid = SplineGrid(x[:30].reshape(2, 3, 5) * (1 + 0.5j), 4, half=False)
+        return (grid(x[30:].reshape(2, 4)) ** 2).sum()
+
+    (x, v), step = np.random.default_rng(0).normal(size=(2, 38)), 1e-7
+    with jax.enable_x64():
+        derivatives = jax.jit(lambda x: jax.jvp(jax.value_and_grad(loss), (x,), (v,)))
+        below, above = (np.append(*derivatives(x + h * v)[0]) for h in (-step, step))
+        actual = np.append(*derivatives(x)[1])
+    np.testing.assert_allclose(actual, (above - below) / (2 * step), 1e-5, 1e-5)
