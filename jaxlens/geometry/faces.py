@@ -1,5 +1,6 @@
 """HEALPix pixels rearranged without loss: into square base faces, and between orderings."""
 
+import functools
 import math
 from typing import Any
 
@@ -129,15 +130,20 @@ def is_nested(ordering: str) -> bool:
 
 
 def _reorder(maps: Values, ordering: str, *, inverse: bool) -> Array:
-    import healpy
-
     array, nside = _as_healpix(maps)
     if not is_nested(ordering):
         return jnp.asarray(array)
     if nside & (nside - 1):
         raise ValueError(f"maps has nside {nside}, but NESTED order needs a power of two")
-    source = (healpy.nest2ring if inverse else healpy.ring2nest)(nside, np.arange(12 * nside**2))
-    return _gather(array, source.astype(np.int32))
+    return _gather(array, _sources(nside, inverse))
+
+
+@functools.lru_cache(maxsize=2)
+def _sources(nside: int, inverse: bool) -> np.ndarray:
+    import healpy
+
+    convert = healpy.nest2ring if inverse else healpy.ring2nest
+    return convert(nside, np.arange(12 * nside**2)).astype(np.int32)
 
 
 def _as_healpix(maps: Values) -> tuple[Any, int]:
