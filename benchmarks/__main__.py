@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 TOPICS = (
     "cosmology",
     "harmonic",
+    "flat",
     "rotation",
     "raytrace",
     "simulate",
