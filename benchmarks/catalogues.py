@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -108,7 +109,28 @@ def run(reader, path, calls):
     return np.array([first, best]), np.array(sums)
 
 
-def main(formats, galaxies):
+def main(galaxies=2 * BLOCK, nside=256):
+    """The rows of `python -m benchmarks`. The difference is that of the maps of weight."""
+    # Imported here, so that the peer's own processes do not hold JAX.
+    from benchmarks.harness import compare
+    from jaxlens.io import CatalogueLayout, read_catalogue
+
+    layout = CatalogueLayout(**reference.GENERIC_LAYOUT)
+    for name, suffix in {"FITS": "fits", "HDF5": "h5", "Parquet": "parquet"}.items():
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / f"catalogue.{suffix}"
+            write(path, galaxies)
+            whole_columns = partial(reference.whole_column_maps, path, nside, BINS)
+            compare(
+                f"Read {galaxies:,} galaxies from {name} into {BINS} bins, nside {nside}",
+                partial(read_catalogue, path, layout, nside=nside),
+                {"NumPy with healpy": whole_columns},
+                error=lambda maps, theirs: abs(maps.weight - theirs[1]).max() / theirs[1].max(),
+                budget_s=1.5,
+            )
+
+
+def study(formats, galaxies):
     for suffix in formats:
         for size in map(int, galaxies):
             with tempfile.TemporaryDirectory() as folder:
@@ -133,4 +155,4 @@ if __name__ == "__main__":
     if options.measure:
         measure(*options.measure)
     else:
-        main(options.formats, options.galaxies)
+        study(options.formats, options.galaxies)

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from benchmarks.gradients import compare_gradient
 from benchmarks.harness import compare, optional, timed
 from benchmarks.reference import cosmology as reference
 from jaxlens.cosmology import (
@@ -40,7 +41,6 @@ def correlation_functions(ccl, cosmo, nz):
     """Time only the step from spectra to xi+-; each method gets the multipoles that it needs."""
     edges = np.geomspace(2.5, 250, 21)
     plan, seconds = timed(lambda: TheoryCorrelationPlan(edges))
-    print(f"plan for xi+- from 2.5 arcmin, {plan.ell.size} multipoles: {seconds:.2g} s")
     spectra = convergence_spectra(cosmo, plan.ell, nz)
     rivals = {}
     if ccl:
@@ -59,18 +59,25 @@ def correlation_functions(ccl, cosmo, nz):
             return (np.reshape(xi, (-1, *theta.shape)) * area).sum(-1).ravel()
 
         rivals["CCL, flat sky"] = fftlog
-    title = "xi+- from spectra, 10 pairs x 20 bins"
-    compare(title, lambda: theory_correlation(spectra, plan).vector, rivals, error=relative_error)
+    compare(
+        "xi+- from spectra, 10 pairs x 20 bins",
+        lambda: theory_correlation(spectra, plan).vector,
+        rivals,
+        error=relative_error,
+        budget_s=0.5,
+        plan_s=seconds,
+    )
 
     # A sum over every multipole is affordable only if the spectra end early.
     ell = np.arange(2.0, 1000)
     every = np.float64(convergence_spectra(cosmo, ell, nz)) * np.exp(-((ell / 250) ** 2))
     smoothed = spectra * np.exp(-((plan.ell[None] / 250) ** 2))
     compare(
-        "the same, smoothed at ell = 250",
+        "xi+- from spectra smoothed at ell = 250, 10 pairs x 20 bins",
         lambda: theory_correlation(smoothed, plan).vector,
         {"NumPy": lambda: np.ravel(reference.bin_averaged_correlation(every, edges, 16))},
-        budget_s=3,
+        budget_s=0.5,
+        plan_s=seconds,
     )
 
 
@@ -86,7 +93,7 @@ def main():
         rivals = {"NumPy": with_numpy}
         if ccl:
             rivals["CCL"] = lambda: with_ccl(ccl_cosmology(ccl, cosmo))
-        compare(title, ours, rivals, error=relative_error, budget_s=5)
+        compare(title, ours, rivals, error=relative_error, budget_s=0.5)
 
     def aligned(z):
         density = [np.interp(z, nodes, w) / nodes[1] for w in nz.weights]
@@ -114,48 +121,63 @@ def main():
         return np.array([ccl.angular_cl(peer, bins[i], bins[j], ell) for i, j in pairs])
 
     row(
-        "distance, 32 redshifts",
+        "Comoving distance, 32 redshifts",
         lambda: comoving_distance(cosmo, z),
         lambda: reference.distance(cosmo, z),
         lambda peer: peer.comoving_radial_distance(a) * h,
     )
     row(
-        "growth, 32 redshifts",
+        "Growth factor, 32 redshifts",
         lambda: growth_factor(cosmo, z),
         lambda: reference.growth(cosmo, z),
         lambda peer: peer.growth_factor(a),
     )
     row(
-        "halofit, 32 x 460",
+        "Halofit, 32 redshifts x 460 wavenumbers",
         lambda: matter_power(cosmo, k[shown], z[:, None]),
         lambda: reference.halofit(cosmo, k, linear, z)[:, shown],
         lambda peer: peer.nonlin_matter_power(k[shown] * h, a) * h**3,
     )
     row(
-        "Limber, 10 pairs x 32 multipoles",
+        "Limber spectra, 10 pairs x 32 multipoles",
         lambda: convergence_spectra(cosmo, ell, nz),
         numpy_limber,
         ccl_limber,
     )
 
     row(
-        "the same with intrinsic alignments",
+        "Limber spectra with alignments, 10 pairs x 32 multipoles",
         lambda: convergence_spectra(cosmo, ell, nz, A_IA=1),
         lambda: numpy_limber(aligned),
         lambda peer: ccl_limber(peer, ia_bias=(nodes, np.ones_like(nodes))),
     )
     correlation_functions(ccl, cosmo, nz)
 
-    gradient = jax.jit(jax.grad(lambda cosmo: matter_power(cosmo, k[shown], z[:, None]).sum()))
-    compare("gradient of halofit", lambda: gradient(cosmo), {})
+    batch = Cosmology(Omega_m=np.linspace(0.2, 0.4, 7), w0=-0.9)
+    mapped = jax.jit(jax.vmap(lambda cosmo: convergence_spectra(cosmo, ell, nz)))
+    each = [Cosmology(Omega_m=value, w0=-0.9) for value in batch.Omega_m]
+    compare(
+        "Limber spectra of 7 cosmologies, 10 pairs x 32 multipoles",
+        lambda: mapped(batch),
+        {"CCL": lambda: [ccl_limber(ccl_cosmology(ccl, one)) for one in each]} if ccl else {},
+        error=relative_error,
+        budget_s=0.5,
+    )
+    compare_gradient(
+        "halofit, 32 redshifts x 460 wavenumbers",
+        lambda cosmo, points: matter_power(cosmo, *points),
+        cosmo,
+        (k[shown], z[:, None]),
+    )
 
     z_edges, sources = np.linspace(0, 3.6, 25), np.array([0.5, 1.0, 2.0, 3.6])
     delta = np.random.default_rng(0).standard_normal((24, 12 * 256**2), np.float32)
     on_device = jax.device_put(delta)
     compare(
-        "Born, 24 shells to 4 planes, nside 256",
+        "Born convergence, 24 shells to 4 planes, nside 256",
         lambda: born_convergence(cosmo, on_device, z_edges, sources),
         {"NumPy": lambda: np.float32(reference.lensing_weights(cosmo, z_edges, sources)) @ delta},
+        budget_s=1,
     )
 
 

@@ -8,13 +8,14 @@ has no masks and gets the convergence, padded periodically; its difference is re
 import jax
 import numpy as np
 
-from benchmarks.harness import compare, optional
+from benchmarks.gradients import compare_gradient
+from benchmarks.harness import compare, optional, timed
 from benchmarks.reference import moments as reference
 from benchmarks.reference.harmonic import patch_shear
-from benchmarks.spectra import footprint
 from jaxlens.geometry import Patch, Sphere
 from jaxlens.summaries.moments import MomentPlan, map_moments
 from jaxlens.summaries.scattering import ScatteringPlan, wavelet_scattering
+from jaxlens.survey import des_like_mask
 
 OCTAVES = 2.0 ** np.arange(5)
 
@@ -23,8 +24,9 @@ def in_scatters(result, expected):
     return float(np.sqrt(np.mean(((result - expected) / np.std(expected, 0)) ** 2)))
 
 
-def run(title, summary, plan, gamma, mask, name, one_sample):
+def run(title, summary, build, gamma, mask, name, one_sample):
     """Time `summary` against `one_sample(gamma, mask)` of a reference."""
+    plan, seconds = timed(build)
     inputs = jax.device_put((gamma.astype(np.complex64), plan, mask.astype(np.float32)))
     measure = jax.jit(lambda *inputs: summary(*inputs, iterations=0).vector)
     compare(
@@ -32,8 +34,10 @@ def run(title, summary, plan, gamma, mask, name, one_sample):
         lambda: measure(*inputs),
         {name: lambda: np.array([one_sample(*x) for x in zip(gamma, mask, strict=True)])},
         error=in_scatters,
-        budget_s=3,
+        budget_s=1,
+        plan_s=seconds,
     )
+    return inputs
 
 
 def patch(rng):
@@ -46,16 +50,16 @@ def patch(rng):
         1j,
     ]
     mask = np.roll(np.kron(rng.random((32, 1, 16, 16)) > 0.2, np.ones((4, 4))), (1, 1), (2, 3))
-    title, wavelets = "32 blocks of 4 bins, 64 x 64", reference.morlets((64, 64), 4)
-    plan = ScatteringPlan(geometry)
-    run(
-        f"moments, 5 scales, {title}",
-        *(map_moments, MomentPlan(geometry, 6 * OCTAVES), gamma, mask, "NumPy"),
+    title, wavelets = "32 blocks of 4 bins, 64x64", reference.morlets((64, 64), 4)
+    shear, *rest = run(
+        f"Moments, 5 scales, {title}",
+        *(map_moments, lambda: MomentPlan(geometry, 6 * OCTAVES), gamma, mask, "NumPy"),
         lambda gamma, mask: reference.patch_moments(gamma, 12.0, 6 * OCTAVES, mask),
     )
-    run(
-        f"scattering, 4 scales, {title}",
-        *(wavelet_scattering, plan, gamma, mask, "NumPy"),
+    compare_gradient(f"moments, {title}", lambda x, rest: map_moments(x, *rest), shear, rest)
+    _, plan, _ = run(
+        f"Scattering, 4 scales, {title}",
+        *(wavelet_scattering, lambda: ScatteringPlan(geometry), gamma, mask, "NumPy"),
         lambda gamma, mask: reference.patch_scattering(gamma, wavelets, mask),
     )
     if peer := optional("kymatio.scattering2d.frontend.numpy_frontend"):
@@ -63,11 +67,11 @@ def patch(rng):
         transform = peer.ScatteringNumPy2D(4, (64, 64), L=4, pre_pad=True, out_type="list")
         on_device = jax.device_put(kappa)
         compare(
-            f"scattering of real maps, {title}",
+            f"Scattering of real maps, {title}",
             lambda: wavelet_scattering(on_device, plan).vector,
             {"Kymatio": lambda: kymatio_vector(transform, kappa)},
             error=lambda result, expected: float(np.sqrt(np.mean((result / expected - 1) ** 2))),
-            budget_s=3,
+            budget_s=1,
         )
 
 
@@ -80,19 +84,19 @@ def kymatio_vector(transform, kappa):
     return np.concatenate(parts, 1)
 
 
-def sphere(rng, nside=64):
-    """Noise in the footprint of `benchmarks.spectra`."""
-    sky, scales, title = Sphere(nside), 30 * OCTAVES, f"16 skies of 4 bins, nside {nside}"
-    gamma = rng.normal(size=(16, 4, *sky.pixel_shape, 2)) @ [1, 1j]
-    mask = np.tile(footprint(nside) > 0.5, (16, 1, 1))
+def sphere(rng, nside=48):
+    """Noise in the outline of the DES footprint."""
+    sky, scales, title = Sphere(nside), 30 * OCTAVES, f"7 skies of 4 bins, nside {nside}"
+    gamma = rng.normal(size=(7, 4, *sky.pixel_shape, 2)) @ [1, 1j]
+    mask = np.tile(des_like_mask(nside) > 0.5, (7, 1, 1))
     run(
-        f"moments, 5 scales, {title}",
-        *(map_moments, MomentPlan(sky, scales), gamma, mask, "healpy"),
+        f"Moments, 5 scales, {title}",
+        *(map_moments, lambda: MomentPlan(sky, scales), gamma, mask, "healpy"),
         lambda gamma, mask: reference.sphere_moments(gamma, sky.lmax, scales, mask),
     )
     run(
-        f"scattering, 4 scales, {title}",
-        *(wavelet_scattering, ScatteringPlan(sky), gamma, mask, "healpy"),
+        f"Scattering, 4 scales, {title}",
+        *(wavelet_scattering, lambda: ScatteringPlan(sky), gamma, mask, "healpy"),
         lambda gamma, mask: reference.sphere_scattering(gamma, sky.lmax, 4, mask),
     )
 

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.gradients import compare_gradient
 from benchmarks.harness import THREADS, compare, optional, timed
 from benchmarks.reference import patches as reference
 from jaxlens.geometry import Patch
@@ -62,11 +63,9 @@ def interpolation_error(rng, ducc0, nside=128):
         print(row)
 
 
-def cutting(rng, ducc0, nside=256, count=16):
+def cutting(rng, ducc0, nside, count):
     patch, centres = Patch((32, 32), 24.0), sky_block_centres()
     plan, seconds = timed(lambda: PatchCutter(nside, patch, *centres))
-    megabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(plan)) / 1e6
-    print(f"Plan of 108 blocks of 32x32: {seconds:.2g} s, {megabytes:.2g} MB")
     alms, maps = zip(*(random_shear(rng, nside, (2, nside)) for _ in range(count)), strict=True)
     maps = np.stack(maps).astype(np.complex64)
     on_device = jnp.asarray(maps)
@@ -75,11 +74,13 @@ def cutting(rng, ducc0, nside=256, count=16):
         exact = exact_cutter(ducc0, patch, *centres)
         rivals["ducc0, from alm"] = lambda: np.stack([exact(a.astype(np.complex64)) for a in alms])
     compare(
-        f"Cut them from {count} shear maps, nside {nside}, lmax {nside}",
+        f"Cut 108 blocks of 32x32 from shear, nside {nside}, batch {count}",
         lambda: cut_patches(on_device, plan, spin=2).reshape(count, 108, 32, 32),
         rivals,
-        budget_s=8,
+        budget_s=1,
+        plan_s=seconds,
     )
+    return on_device, plan
 
 
 def symmetries(rng):
@@ -96,7 +97,7 @@ def symmetries(rng):
 def windows():
     ell = np.arange(2, 33)
     compare(
-        "Spin-2 pixel window, nside 8, cached after the first call",
+        "Spin-2 pixel window, nside 8 (our table is cached)",
         lambda: healpix_window(8, ell, 2),
         {"healpy on subpixels": lambda: reference.healpix_window(8, 32, 2, factor=16)[2:]},
         rounds=1,
@@ -108,7 +109,7 @@ def catalogue(rng, galaxies=400_000):
     ra, dec, e1, e2, weights = rng.uniform(size=(5, galaxies))
     centre = {"centre_ra_deg": 0.5, "centre_dec_deg": 0.5}
     compare(
-        f"Bin {galaxies} galaxies",
+        f"Bin {galaxies:,} galaxies on a 256x256 patch",
         lambda: (
             bin_catalogue(
                 ra, dec, e1, e2, patch, weights=weights, convention="healpix", **centre
@@ -119,14 +120,18 @@ def catalogue(rng, galaxies=400_000):
                 ra, dec, e1 + 1j * e2, weights, patch, **centre
             )[0]
         },
+        budget_s=1,
     )
 
 
 def main():
     rng, ducc0 = np.random.default_rng(0), optional("ducc0")
-    if ducc0:
-        interpolation_error(rng, ducc0)
-    cutting(rng, ducc0)
+    cutting(rng, ducc0, 48, 1)
+    compare_gradient(
+        "cutting 108 blocks of 32x32, nside 256, batch 16",
+        lambda maps, plan: cut_patches(maps, plan, spin=2),
+        *cutting(rng, ducc0, 256, 16),
+    )
     symmetries(rng)
     windows()
     catalogue(rng)
@@ -134,3 +139,5 @@ def main():
 
 if __name__ == "__main__":
     main()
+    if peer := optional("ducc0"):
+        interpolation_error(np.random.default_rng(0), peer)

@@ -15,7 +15,8 @@ import jax
 import numpy as np
 
 import jaxlens as jl
-from benchmarks.harness import THREADS, optional, timed
+from benchmarks.gradients import compare_gradient
+from benchmarks.harness import THREADS, compare, optional, timed
 from benchmarks.reference import raytrace as reference
 
 COSMO, LENSTOOLS = jl.Cosmology(), jl.Cosmology(Omega_m=0.26)
@@ -29,13 +30,12 @@ def rms(x):
 
 def race(sources, shells, kinds, nside=256):
     """Both analyse with three iterations, to 2 nside. DORIAN runs once for each source."""
-    if not optional("dorian"):
-        return
-    sky, edges = jl.Sphere(nside), np.linspace(0, 1.2, shells + 1)
+    (sky, seconds), edges = timed(lambda: jl.Sphere(nside)), np.linspace(0, 1.2, shells + 1)
     delta = np.random.default_rng(0).uniform(-0.5, 0.5, (shells, 12 * nside**2)).astype("f4")
-    z = np.linspace(1.2, edges[1], sources)
+    z, installed = np.linspace(1.2, edges[1], sources), optional("dorian")
     with tempfile.TemporaryDirectory() as folder:
-        reference.write_for_dorian(folder, delta, edges, 0.3)
+        if installed:
+            reference.write_for_dorian(folder, delta, edges, 0.3)
         for kind in kinds:
 
             def ours(kind=kind):
@@ -45,15 +45,47 @@ def race(sources, shells, kinds, nside=256):
                 for source in z:
                     reference.run_dorian(folder, source, kind, sky.lmax, THREADS)
 
-            first, *later = (timed(ours)[1] for _ in range(4))
-            seconds = np.median(later)
-            rival = np.median([timed(theirs)[1] for _ in range(3 if sources == 1 else 1)])
-            print(
-                f"nside {nside}, {shells} shells, {sources} planes, order {ORDERS[kind]}: "
-                f"{seconds:.3g} s (first call {first:.3g} s); DORIAN {kind} {rival:.3g} s, "
-                f"{rival / seconds:.3g}x",
-                flush=True,
+            compare(
+                f"Ray tracing, {shells} shells to {sources} plane{'s' * (sources > 1)}, "
+                f"nside {nside}, order {ORDERS[kind]}",
+                ours,
+                {f"DORIAN, {kind}": theirs} if installed else {},
+                error=None,
+                rounds=3,
+                budget_s=3,
+                plan_s=seconds,
             )
+
+
+def flat(shape, shells=7, pixel_arcmin=2.0):
+    """The arguments of `raytrace` for white noise on a patch, but for the cosmology."""
+    delta = np.random.default_rng(0).normal(0, 0.3, (shells, *shape)).astype("f4")
+    return delta, np.linspace(0, 1, shells + 1), [1.0], jl.Patch(shape, pixel_arcmin)
+
+
+def main():
+    """The rows of `python -m benchmarks`."""
+    delta, edges, sources, patch = flat((23, 41))
+    lenses = *reference.thin_lenses(0.3, -1.0, edges), reference.distance(0.3, -1.0, 1.0)
+    pixel_rad = np.radians(patch.pixel_arcmin / 60)
+    compare(
+        "Ray tracing, 7 shells of 23x41",
+        lambda: jl.raytrace(COSMO, delta, edges, sources, patch).kappa.ravel(),
+        {
+            "NumPy": lambda: reference.observables(
+                reference.flat_rays(delta, *lenses, pixel_rad)[1]
+            )[0]
+        },
+        budget_s=1,
+    )
+    delta, edges, sources, patch = flat((100, 176))
+    compare_gradient(
+        "ray tracing, 7 shells of 100x176",
+        lambda delta, patch: jl.raytrace(COSMO, delta, edges, sources, patch),
+        delta,
+        patch,
+    )
+    race(1, 8, ["nufft"], nside=128)
 
 
 def interpolation(nside=32):

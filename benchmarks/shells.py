@@ -23,7 +23,7 @@ import numpy as np
 from scipy.integrate import cumulative_trapezoid
 
 import jaxlens as jl
-from benchmarks.harness import timed
+from benchmarks.harness import compare, timed
 from benchmarks.reference import layouts
 from benchmarks.reference.cosmology import distance, expansion
 
@@ -70,16 +70,16 @@ def write_gower_street(folder, shell, count):
         file.hardlink_to(first)
 
 
-def read_ours(folder):
-    return jl.io.read_shells(folder, NSIDE).delta
+def read_ours(folder, nside=NSIDE):
+    return jl.io.read_shells(folder, nside).delta
 
 
-def read_plainly(folder):
+def read_plainly(folder, nside=NSIDE):
     if (folder / "compressed_shells.npz").exists():
         shells = np.load(folder / "compressed_shells.npz")["shells"]
     else:
         shells = map(np.load, sorted(folder.glob("*.lightcone.npy"), reverse=True))
-    degraded = (hp.ud_grade(shell.astype(np.float32), NSIDE) for shell in shells)
+    degraded = (hp.ud_grade(shell.astype(np.float32), nside) for shell in shells)
     return np.array([counts / counts.mean(dtype=float) - 1 for counts in degraded], np.float32)
 
 
@@ -91,10 +91,13 @@ def measure(read, folder):
     return delta[-1], seconds, int(kilobytes) * 1024 / 1e9
 
 
-def time_full_size(name, write, folder):
+def particles(nside):
     # 832^3 particles in a 900 Mpc/h box put about 5 in a pixel of a shell at z = 1.
-    shell = np.tile(np.random.default_rng(0).poisson(5, NATIVE**2 + 1).astype(np.uint16), 12)[:-12]
-    results = []
+    return np.tile(np.random.default_rng(0).poisson(5, nside**2 + 1).astype(np.uint16), 12)[:-12]
+
+
+def time_full_size(name, write, folder):
+    shell, results = particles(NATIVE), []
     for read, count in ((read_ours, SHELLS), (read_plainly, PLAIN_SHELLS)):
         write(folder / read.__name__, shell, count)
         context = multiprocessing.get_context("spawn")
@@ -177,7 +180,21 @@ def report_steps():
         )
 
 
-def main(parts):
+def main():
+    """The rows of `python -m benchmarks`: runs of a sixteenth of the pixels, and fewer shells."""
+    for name, write in {"CosmoGrid": write_cosmogrid, "Gower Street": write_gower_street}.items():
+        with tempfile.TemporaryDirectory() as top:
+            folder = Path(top, "run")
+            write(folder, particles(512), 11)
+            compare(
+                f"Read 11 {name} shells, from nside 512 to 128",
+                lambda folder=folder: read_ours(folder, 128),
+                {"NumPy with healpy": lambda folder=folder: read_plainly(folder, 128)},
+                budget_s=1,
+            )
+
+
+def study(parts):
     writers = {"cosmogrid": write_cosmogrid, "gower_street": write_gower_street}
     for part in parts or (*writers, "many", "steps"):
         with tempfile.TemporaryDirectory() as folder:
@@ -190,4 +207,4 @@ def main(parts):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    study(sys.argv[1:])

@@ -44,7 +44,7 @@ def tarp_speed(rng):
             samples.swapaxes(0, 1), theta, unit, norm=True
         )[0][:-1]
     compare(
-        "TARP with its p-value, 1000 x 500 samples",
+        "TARP coverage with its p-value, 1,000 posteriors x 500 samples",
         lambda: tarp_coverage(KEY, theta, samples, references=points).coverage(levels[:-1]),
         rivals,
         rounds=3,
@@ -97,6 +97,11 @@ def limits(rng):
 
 
 def main():
+    """The row of `python -m benchmarks`."""
+    tarp_speed(np.random.default_rng(0))
+
+
+def study():
     rng, exact = np.random.default_rng(0), toy.EdgedGaussian()
     marginals(rng)
     limits(rng)
@@ -116,4 +121,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    study()
