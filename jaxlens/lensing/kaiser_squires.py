@@ -10,6 +10,7 @@ from jaxtyping import Array, Complex
 from jaxlens._arrays import Values, require_good_pixels
 from jaxlens.geometry.base import Geometry
 from jaxlens.geometry.harmonic import scale_modes
+from jaxlens.geometry.patch import Patch
 
 
 def shear_from_convergence(
@@ -36,6 +37,8 @@ def shear_from_convergence(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _shear(kappa: Array, geometry: Geometry, iterations: Any) -> Array:
+    if isinstance(geometry, Patch):
+        return geometry.turn_modes(kappa)
     fields = [kappa.real, kappa.imag] if jnp.iscomplexobj(kappa) else [kappa]
     modes = geometry.to_harmonic(jnp.stack(fields, -1 - len(geometry.pixel_shape)), 0, iterations)
     return geometry.from_harmonic(scale_modes(modes, geometry.shear_factor), 2)
@@ -69,5 +72,7 @@ def convergence_modes(gamma: Array, geometry: Geometry, iterations: Any) -> Comp
 
 @functools.partial(jax.jit, static_argnums=2)
 def _convergence(gamma: Array, geometry: Geometry, iterations: Any) -> Array:
+    if isinstance(geometry, Patch):
+        return geometry.turn_modes(gamma, back=True)
     fields = geometry.from_harmonic(convergence_modes(gamma, geometry, iterations), 0)
     return jax.lax.complex(*jnp.unstack(fields, axis=-1 - len(geometry.pixel_shape)))
