@@ -33,7 +33,7 @@ def pytest_runtest_teardown(item, nextitem):
 def programs(caplog):
     """A function that lists `(name, key, was stored)` of the programs made since its last call.
 
-    It fails if one was made twice, unless that only gives a scalar its type.
+    It fails if one was made twice, unless it only places an array or gives it its type.
     """
     caplog.set_level(logging.DEBUG, "jax._src.compiler")
     pattern = re.compile(r"cache (hit|miss) for '(.*?)' with key '(.*?)'", re.IGNORECASE)
@@ -41,7 +41,8 @@ def programs(caplog):
     def since_last_call():
         found = [match for line in caplog.messages if (match := pattern.search(line))]
         caplog.clear()
-        counts = Counter(match[3] for match in found if match[2] != "jit_convert_element_type")
+        trivial = "jit_stage", "jit_convert_element_type"
+        counts = Counter(match[3] for match in found if match[2] not in trivial)
         assert [key for key, count in counts.items() if count > 1] == []
         return [(match[2], match[3], match[1] == "hit") for match in found]
 
