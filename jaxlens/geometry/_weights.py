@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxlens._arrays import Values, is_traced, on_host, real_dtype, require, require_good_pixels
+from jaxlens._arrays import (
+    Values,
+    is_traced,
+    on_host,
+    plainly_good,
+    real_dtype,
+    require,
+    require_good_pixels,
+)
 from jaxlens.geometry.base import Geometry
 
 
@@ -85,7 +93,7 @@ def as_slice_mask(mask: Values | None, gamma: Any, geometry: Geometry) -> Any:
 
 def require_good_where(gamma: Any, weights: Any) -> None:
     """Raise if a concrete `gamma` holds a bad pixel that has weight."""
-    if not is_traced(gamma, weights):
+    if not is_traced(gamma, weights) and not plainly_good(gamma):
         with jax.ensure_compile_time_eval():
             require_good_pixels("gamma", apply_mask(gamma, weights))
 

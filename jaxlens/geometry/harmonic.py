@@ -12,6 +12,11 @@ from jaxlens.geometry.base import Geometry, check_spin, require_spin
 from jaxlens.geometry.patch import Patch
 
 
+@jax.jit
+def _ell(geometry: Geometry) -> Array:
+    return geometry.ell
+
+
 def alm_to_map(alm: Values, sky: Geometry, spin: Any = 0) -> Inexact[Array, "..."]:
     """Synthesise maps from harmonic coefficients.
 
@@ -29,7 +34,7 @@ def alm_to_map(alm: Values, sky: Geometry, spin: Any = 0) -> Inexact[Array, "...
     """
     check_spin(spin, vectors=True)
     alm = as_floating("alm", alm)
-    expected = ((2,) if spin else ()) + jax.eval_shape(lambda g: g.ell, sky).shape
+    expected = ((2,) if spin else ()) + _ell.eval_shape(sky).shape
     if alm.shape[-len(expected) :] != expected:
         raise ValueError(
             f"alm has shape {alm.shape}, but spin {spin} up to multipole "
@@ -55,7 +60,8 @@ def map_to_alm(
         spin: 0, 1 or 2. Spin 1 needs a `Patch` or `Sphere(..., spins=(0, 1))`.
         iterations: Jacobi steps on the sphere, as healpy's `iter`. The default, 5,
             recovers a band-limited map to 1e-4 at lmax = 2 nside; 0 is plain
-            quadrature. Each step costs two more transforms.
+            quadrature. On a `Sphere` from nside 49 on, with lmax up to 2 nside, a step costs
+            a fraction of a transform; otherwise it costs two.
 
     Returns:
         `(..., nalm)`, or `(..., 2, nalm)` holding E and B.
@@ -91,7 +97,7 @@ def filter_maps(
     maps, transfer = geometry.as_maps("maps", maps), as_floating("transfer", transfer)
     if not isinstance(geometry, Patch):  # where isotropic filters treat both spins alike
         require_spin(maps, spin)
-    expected = jax.eval_shape(lambda g: g.ell, geometry).shape
+    expected = _ell.eval_shape(geometry).shape
     if transfer.shape != expected or transfer.dtype.kind == "c":
         raise ValueError(
             f"transfer is {transfer.dtype} of shape {transfer.shape}, but must be real "

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxlens.geometry.staircase import CHUNK, depth_from, first_ell, stairs
+from jaxlens.geometry.staircase import CHUNK, Grid, depth_from, first_ell
 
 #: Degrees between rescalings of the recurrence, which float64 has the range for.
 _SEGMENT = 32
@@ -31,6 +31,7 @@ class BlockShape:
         depth: Degrees of each parity per order, counted down from the band limit.
         spin: 0, 1 or 2.
         lmax: The band limit.
+        parities: 1 if it holds only those with l + m even.
     """
 
     theta: np.ndarray
@@ -38,6 +39,7 @@ class BlockShape:
     depth: int
     spin: int
     lmax: int
+    parities: int = 2
 
     @property
     def first_ell(self) -> np.ndarray:
@@ -45,9 +47,16 @@ class BlockShape:
         return first_ell(self.m, self.depth, self.lmax)
 
     @property
+    def grid(self) -> Grid:
+        """Its rectangle of a `Layout`."""
+        steps = np.arange(2 * self.depth).reshape(-1, 2).T
+        return self.m[:, None, None], self.first_ell[:, None, None] + steps
+
+    @property
     def size(self) -> int:
         """How many numbers its table holds."""
-        return len(helicities(self.spin)) * self.m.size * 2 * self.depth * self.theta.size
+        rows = self.m.size * self.parities * self.depth
+        return rows * len(helicities(self.spin)) * self.theta.size
 
 
 def helicities(spin: int) -> np.ndarray:
@@ -58,6 +67,11 @@ def helicities(spin: int) -> np.ndarray:
 def versine(theta: np.ndarray) -> np.ndarray:
     """1 - cos(theta), with no cancellation."""
     return 2 * np.sin(theta / 2) ** 2
+
+
+def ladder(ell: np.ndarray, m: np.ndarray) -> np.ndarray:
+    """How much of Y_lm there is in cos(theta) times the degree before it, and the reverse."""
+    return np.sqrt(np.maximum(ell**2 - m**2, 0) / abs(4 * ell**2 - 1))
 
 
 def highest_order(theta: np.ndarray, lmax: int, dtype: np.dtype) -> int:
@@ -75,12 +89,16 @@ def margin(lmax: int, dtype: np.dtype) -> float:
     return 2 + (3.5 if dtype == np.float32 else 8) * lmax ** (1 / 3)
 
 
-def block_shapes(theta: np.ndarray, spin: int, lmax: int, dtype: np.dtype) -> list[BlockShape]:
-    """The part of each rectangle of the `Layout` that matters on these rings."""
+def block_shapes(
+    theta: np.ndarray, spin: int, lmax: int, dtype: np.dtype, stairs: list[np.ndarray]
+) -> list[BlockShape]:
+    """The part of each of the `stairs` that matters on these rings."""
     shapes, orders = [], (highest_order(theta, lmax, dtype) // CHUNK + 1) * CHUNK
-    for m in stairs(lmax):
+    for m in stairs:
         if m[0] < orders:
             lowest = max(int(m[0]), int((m[0] - margin(lmax, dtype)) / _sine(theta)))
+            # Another shape needs kernels of its own, which a small saving does not repay.
+            lowest = lowest if 8 * (lowest - m[0]) > lmax - m[0] else int(m[0])
             shapes.append(BlockShape(theta, m[m < orders], depth_from(lowest, lmax), spin, lmax))
     return shapes
 
@@ -149,7 +167,7 @@ def _recur(shape: BlockShape, out: np.ndarray) -> None:
         scale = np.ldexp((exponent > -300).astype(float), exponent)
         scales = scale, scale * odd_signs(out.shape[3])
         for j, coefficients in enumerate(steps, segment * _SEGMENT):
-            if 0 <= j < 2 * shape.depth:
+            if 0 <= j < 2 * shape.depth and j % 2 < shape.parities:
                 np.multiply(value, scales[j % 2], out=out[:, j % 2, j // 2], casting="same_kind")
             value, rise = next_degree(value, rise, coefficients, x)
 
@@ -157,11 +175,11 @@ def _recur(shape: BlockShape, out: np.ndarray) -> None:
 def tabulate(shape: BlockShape, dtype: np.dtype) -> np.ndarray:
     """Compute the values of a `Table` on the host."""
     orders, functions = shape.m.size, len(helicities(shape.spin))
-    values = np.empty((orders, 2, shape.depth, functions, shape.theta.size), dtype)
+    values = np.empty((orders, shape.parities, shape.depth, functions, shape.theta.size), dtype)
     for start in range(0, orders, 4 * CHUNK):
         part = slice(start, start + 4 * CHUNK)
         _recur(dataclasses.replace(shape, m=shape.m[part]), values[part])
-    return values.reshape(orders, 2, shape.depth, -1)
+    return values.reshape(orders, shape.parities, shape.depth, -1)
 
 
 class Table(eqx.Module):
@@ -169,6 +187,7 @@ class Table(eqx.Module):
 
     Attributes:
         values: `(m, parity, degree, function x ring)`, with degrees up to the band limit.
+            If it has one parity, that serves both parities of the coefficients.
     """
 
     values: Float[Array, "..."]
@@ -178,26 +197,25 @@ class Table(eqx.Module):
         """How many orders it covers."""
         return len(self.values)
 
-    def synthesize(self, rectangle: Array, steps: Any, fields: int) -> Array:
-        """Sum a rectangle of the `Layout` over degrees. A table has no use for its `steps`.
+    def synthesize(self, rectangle: Array, steps: Any) -> Array:
+        """Sum a rectangle over degrees, into `(m, parity, column, function x ring)`.
 
-        One field gives `(m, parity, column, function x ring)`. Two fields are summed
-        over both parities, into the same shape with the field in place of the parity.
+        A table has no use for the `steps` of the `Layout`.
         """
-        orders, _, depth, width = self.values.shape
-        sums = _product(rectangle[:orders, :, -depth:], 2, self.values, 2, fields)
-        return sums.reshape(orders, 2, -1, width)
+        orders, parities, depth, width = self.values.shape
+        rows = rectangle[:orders, :, :, -depth:].reshape(orders, parities, -1, depth)
+        return product(rows, -1, self.values, -2).reshape(orders, 2, -1, width)
 
-    def accumulate(self, rectangle: Array, steps: Any, sums: Array, fields: int) -> Array:
-        """Add the transpose of `synthesize` to a rectangle."""
-        orders, _, depth, _ = self.values.shape
-        rows = _product(self.values, 3, sums, 3, fields).reshape(orders, 2, depth, -1)
+    def accumulate(self, rectangle: Array, steps: Any, sums: Array) -> Array:
+        """Add the transpose of `synthesize` to a rectangle `(m, parity, degree, column)`."""
+        orders, parities, depth, width = self.values.shape
+        sums = sums.reshape(orders, parities, -1, width)
         widths = (0, len(rectangle) - orders), (0, 0), (rectangle.shape[2] - depth, 0), (0, 0)
-        return rectangle + jnp.pad(rows, widths)
+        return rectangle + jnp.pad(product(self.values, -1, sums, -1), widths)
 
 
-def _product(left: Array, left_axis: int, right: Array, right_axis: int, fields: int) -> Array:
-    """One matrix product per (m, parity), or per m for two fields; no table is transposed."""
-    left, right = (x.reshape(len(x), 2 // fields, -1, x.shape[-1]) for x in (left, right))
-    axes = (((left_axis,), (right_axis,)), ((0, 1), (0, 1)))
+def product(left: Array, left_axis: int, right: Array, right_axis: int) -> Array:
+    """Matrix products over one of the last two axes of each, in which nothing is transposed."""
+    batch = tuple(range(left.ndim - 2))
+    axes = ((left.ndim + left_axis,), (right.ndim + right_axis,)), (batch, batch)
     return jax.lax.dot_general(left, right, axes, precision="highest")

@@ -15,12 +15,12 @@ from jaxtyping import Array, Complex, Float, Int
 
 from jaxlens._arrays import complex_dtype
 
+Spans = tuple[tuple[int, int], tuple[int, int]]
 
-def zone_rings(nside: int, spin: int) -> list[np.ndarray]:
+
+def zone_rings(nside: int) -> list[np.ndarray]:
     """Split the rings 1 to 2 nside, pole to equator, into at most eight zones."""
-    # Spin 0 has half as many numbers to a ring, so its zones are twice as wide.
-    parts = min(4, -(-nside // (64 if spin else 128)))
-    cap = np.arange(1, nside + 1)
+    parts, cap = min(4, -(-nside // 64)), np.arange(1, nside + 1)
     return np.array_split(cap, parts) + np.array_split(cap + nside, parts)
 
 
@@ -30,91 +30,121 @@ def colatitude(nside: int, ring: np.ndarray) -> np.ndarray:
     return np.where(ring <= nside, polar, np.arccos(np.minimum(4 / 3 - ring / (1.5 * nside), 1)))
 
 
-class Cap(eqx.Module):
-    """What a polar zone needs beyond an FFT.
+class Belt(eqx.Module):
+    """Fourier transforms along a zone of equatorial rings, which have one length.
 
     Attributes:
-        kernel: The transformed chirp that each ring is convolved with.
-        pack: Per hemisphere, the place of each pixel in the padded rings.
-        unpack: Per hemisphere, the pixel at each place in the padded rings.
-    """
-
-    kernel: Complex[Array, "ring size"]
-    pack: Int[Array, "2 pixel"]
-    unpack: Int[Array, "2 ring longest"]
-
-
-class Rings(eqx.Module):
-    """Fourier transforms along a zone's rings, for orders from `mmax` down to `-mmax`.
-
-    Attributes:
-        before: What multiplies each order. Where the belt has more orders than
-            pixels, this is for the first of those that alias.
-        alias: What the other one is multiplied by in addition.
-        after: What multiplies each pixel; 0 past the end of a ring.
-        cap: None in the equatorial belt.
+        before: What multiplies each order, in the order of `arrange`. Where two orders alias,
+            this is for the negative one.
+        alias: What the positive one is multiplied by in addition.
+        reciprocals: 1 / sin(theta) and 1 / cos(theta).
         mmax: The highest order.
         spans: The zone's pixels `(start, stop)` in the north and in the south. The
             equator belongs to the north.
     """
 
-    before: Complex[Array, "ring order"]
+    before: Complex[Array, "order ring"]
     alias: Float[Array, " ring"]
-    after: Complex[Array, "#ring longest"]
-    cap: Cap | None
+    reciprocals: Float[Array, "2 ring"]
     mmax: int = eqx.field(static=True)
-    spans: tuple[tuple[int, int], tuple[int, int]] = eqx.field(static=True)
+    spans: Spans = eqx.field(static=True)
 
-    def fold(self, orders: Array) -> Array:
-        """Add up the orders `(2 mmax + 1, ..., ring)` that a ring cannot tell apart."""
-        kept = self.before.shape[1]
-        if kept == len(orders):
-            return orders
-        extra = orders[kept:] * jnp.broadcast_to(self.alias, orders[kept:].shape)
-        return orders[:kept] + pad_axis(extra, 0, kept)
+    @property
+    def length(self) -> int:
+        """The length of the FFTs."""
+        return len(self.before)
 
-    def unfold(self, orders: Array) -> Array:
-        """The transpose of `fold`."""
-        extra = orders[: 2 * self.mmax + 1 - len(orders)]
-        return jnp.concatenate([orders, extra * jnp.broadcast_to(self.alias, extra.shape)])
+    def arrange(self, plus: Array, minus: Array) -> Array:
+        """Join the orders m and -m, each `(m, signal, ring)` from m = 0, for `synthesize`."""
+        plus, gap = plus[:0:-1], self.length - 2 * self.mmax - 1
+        if gap >= 0:
+            return jnp.concatenate([minus, jnp.zeros((gap, *plus.shape[1:]), plus.dtype), plus])
+        both = minus[gap:] + plus[:-gap] * self.alias[None, None]
+        return jnp.concatenate([minus[:gap], both, plus[-gap:]])
+
+    def separate(self, orders: Array) -> tuple[Array, Array]:
+        """The transpose of `arrange`."""
+        plus, shared = orders[self.length - self.mmax :], max(2 * self.mmax + 1 - self.length, 0)
+        parts = [plus[:shared] * self.alias[None, None], plus[shared:], jnp.zeros_like(orders[:1])]
+        return jnp.concatenate(parts)[::-1], orders[: self.mmax + 1]
 
     def synthesize(self, orders: Array) -> Array:
-        """Sum folded `(signal, ring, order)` into `(signal, ring, pixel)`."""
-        pixels = self._convolve(orders * self.before[None])
-        return pixels[..., : self.after.shape[1]] * self.after[None]
+        """Sum `(signal, ring, order)`, arranged and times `before`, into the pixels."""
+        return jnp.fft.fft(orders)
 
     def transpose(self, pixels: Array) -> Array:
         """The transpose of `synthesize`, with no conjugation."""
-        orders = self._convolve(pixels * self.after[None])
-        return orders[..., : self.before.shape[1]] * self.before[None]
+        return jnp.fft.fft(pixels)
+
+    def pack(self, rings: Array, hemisphere: int) -> Array:
+        """Turn `(map, ring, pixel)` into the pixels of a span."""
+        start, stop = self.spans[hemisphere]
+        rings = rings[:, : (stop - start) // self.length]
+        return jax.lax.collapse(rings[:, ::-1] if hemisphere else rings, 1)
+
+    def unpack(self, pixels: Array, hemisphere: int) -> Array:
+        """The transpose of `pack`."""
+        rings = pixels.reshape(len(pixels), pixels.shape[1] // self.length, self.length)
+        return pad_axis(rings[:, ::-1], 1, self.alias.size) if hemisphere else rings
+
+
+class Cap(eqx.Module):
+    """Fourier transforms along a zone of polar rings, with the methods of `Belt`.
+
+    Attributes:
+        before: What multiplies each order, from `mmax` down to `-mmax`.
+        kernel: The transformed chirp that each ring is convolved with.
+        after: What multiplies each pixel; 0 past the end of a ring.
+        reciprocals: 1 / sin(theta) and 1 / cos(theta).
+        places: Per hemisphere, the place of each pixel in the padded rings.
+        pixels: Per hemisphere, the pixel at each place in the padded rings.
+        mmax: The highest order.
+        spans: The zone's pixels `(start, stop)` in the north and in the south.
+    """
+
+    before: Complex[Array, "order ring"]
+    kernel: Complex[Array, "ring size"]
+    after: Complex[Array, "ring longest"]
+    reciprocals: Float[Array, "2 ring"]
+    places: Int[Array, "2 pixel"]
+    pixels: Int[Array, "2 ring longest"]
+    mmax: int = eqx.field(static=True)
+    spans: Spans = eqx.field(static=True)
+
+    @property
+    def length(self) -> int:
+        """The length of the FFTs."""
+        return self.kernel.shape[1]
+
+    def arrange(self, plus: Array, minus: Array) -> Array:
+        """Join the orders m and -m."""
+        return jnp.concatenate([plus[:0:-1], minus])
+
+    def separate(self, orders: Array) -> tuple[Array, Array]:
+        """The transpose of `arrange`."""
+        return pad_axis(orders[: self.mmax], 0, self.mmax + 1)[::-1], orders[self.mmax :]
+
+    def synthesize(self, orders: Array) -> Array:
+        """Sum the orders into rings, which are padded to the longest."""
+        return self._convolve(orders)[..., : self.after.shape[1]] * self.after[None]
+
+    def transpose(self, pixels: Array) -> Array:
+        """The transpose of `synthesize`, with no conjugation."""
+        return self._convolve(pixels * self.after[None])[..., : len(self.before)]
 
     def _convolve(self, x: Array) -> Array:
-        """Apply the symmetric matrix along the last axis of `(signal, ring, ...)`."""
-        if self.cap is None:
-            return jnp.fft.fft(pad_axis(x, 2, self.after.shape[1]))
-        x = jnp.fft.fft(pad_axis(x, 2, self.cap.kernel.shape[1]))
-        return jnp.fft.fft(x * self.cap.kernel[None])
+        return jnp.fft.fft(jnp.fft.fft(pad_axis(x, 2, self.length)) * self.kernel[None])
 
-    def write(self, maps: Array, rings: Array, hemisphere: int, first: Any) -> Array:
-        """Put `(map, ring, pixel)` in their place in `(map, npix)`, from map `first` on."""
-        start, stop = self.spans[hemisphere]
-        if self.cap is not None:
-            pixels = take(rings.reshape(len(rings), -1), self.cap.pack[hemisphere], 1)
-        elif hemisphere == 0:
-            pixels = rings.reshape(len(rings), -1)
-        else:
-            pixels = rings[:, : (stop - start) // rings.shape[2]][:, ::-1].reshape(len(rings), -1)
-        return jax.lax.dynamic_update_slice(
-            maps, pixels, (first, 0 * first + start), allow_negative_indices=False
-        )
+    def pack(self, rings: Array, hemisphere: int) -> Array:
+        """Turn `(map, ring, pixel)` into the pixels of a span."""
+        return take(jax.lax.collapse(rings, 1), self.places[hemisphere], 1)
 
-    def read(self, maps: Array, hemisphere: int) -> Array:
-        """The transpose of `write`, given that `transpose` ignores the padding."""
-        if self.cap is not None:
-            return take(maps, self.cap.unpack[hemisphere], 1)
-        (start, stop), length = self.spans[hemisphere], self.after.shape[1]
-        rings = maps[:, start:stop].reshape(len(maps), (stop - start) // length, length)
-        return pad_axis(rings[:, ::-1], 1, self.alias.size) if hemisphere else rings
+    def unpack(self, pixels: Array, hemisphere: int) -> Array:
+        """The transpose of `pack`, given that `transpose` ignores the padding."""
+        return take(pixels, self.pixels[hemisphere], 1)
+
+
+Rings = Belt | Cap
 
 
 def pad_axis(x: Array, axis: int, size: int) -> Array:
@@ -143,8 +173,8 @@ def rings_nbytes(nside: int, ring: np.ndarray, mmax: int, dtype: np.dtype) -> in
     """The memory that `build_rings` keeps."""
     longest, orders = 4 * min(int(ring[-1]), nside), 2 * mmax + 1
     if ring[-1] > nside:
-        return (ring.size * (2 * min(orders, longest) + 1) + 2 * longest) * dtype.itemsize
-    numbers = 2 * (orders + longest + _smooth_size(orders + longest - 1)) + 1
+        return ring.size * (2 * longest + 3) * dtype.itemsize
+    numbers = 2 * (orders + longest + _smooth_size(orders + longest - 1)) + 2
     return ring.size * (numbers * dtype.itemsize + 8 * longest) + 32 * int(ring.sum())
 
 
@@ -154,29 +184,25 @@ def build_rings(nside: int, ring: np.ndarray, mmax: int, dtype: np.dtype) -> Rin
     length = 4 * np.minimum(ring, nside)
     first = 2 * ring * (ring - 1) if polar else 2 * nside * (2 * ring - nside - 1)
     start, stop = int(first[0, 0]), int((first + length)[-1, 0])
-    # Polar rings, and every other ring of the belt, start half a pixel east of phi = 0.
-    shifted = np.ones_like(ring) if polar else (ring - nside + 1) % 2
-    u, j = np.arange(2 * mmax + 1), np.arange(length.max())
-    before, after = _half_turns((mmax - u) * shifted, length), _half_turns(2 * mmax * j, length)
-
-    def on_device(x: np.ndarray) -> Array:
-        kinds = {"c": complex_dtype(dtype), "f": dtype, "i": np.dtype(np.int32)}
-        return jax.device_put(x.astype(kinds[x.dtype.kind]))
-
-    if polar:
-        # With u = mmax - m, -2 u j = u^2 + j^2 - (u + j)^2 makes the sum a convolution.
-        inside, size = j < length, _smooth_size(u.size + j.size - 1)
-        before, after = (
-            before * _half_turns(u**2, length),
-            after * _half_turns(j**2, length) * inside,
-        )
-        kernel = np.fft.ifft(_half_turns(-(np.arange(size) ** 2), length))
-        place = np.arange(inside.size).reshape(inside.shape)
-        pack = np.stack([place[inside], place[::-1][inside[::-1]]])
-        unpack = np.stack([first, npix - first - length]) + j * inside
-        cap = Cap(on_device(kernel), on_device(pack), on_device(unpack))
-    else:
-        before, after, cap = before[:, : j.size], after[:1], None
     spans = ((start, stop), (max(npix - stop, stop), npix - start))
-    alias = on_device(1.0 - 2 * shifted[:, 0])
-    return Rings(on_device(before), alias, on_device(after), cap, mmax, spans)
+    j, theta = np.arange(length.max()), colatitude(nside, ring[:, 0])
+    reciprocals = 1 / np.array([np.sin(theta), np.cos(theta)])
+
+    def on_device(kind: Any, *tables: np.ndarray) -> Rings:
+        kinds = {"c": complex_dtype(dtype), "f": dtype, "i": np.dtype(np.int32)}
+        return kind(*jax.device_put([x.astype(kinds[x.dtype.kind]) for x in tables]), mmax, spans)
+
+    # Polar rings, and every other ring of the belt, start half a pixel east of phi = 0.
+    if not polar:
+        shifted, m = (ring - nside + 1) % 2, np.where(j <= mmax, -j, j.size - j)
+        before, alias = _half_turns(m * shifted, length), 1.0 - 2 * shifted[:, 0]
+        return on_device(Belt, before.T, alias, reciprocals)
+    # With u = mmax - m, -2 u j = u^2 + j^2 - (u + j)^2 makes the sum a convolution.
+    u, inside = np.arange(2 * mmax + 1), j < length
+    before = _half_turns(mmax - u + u**2, length)
+    kernel = np.fft.ifft(_half_turns(-(np.arange(_smooth_size(u.size + j.size - 1)) ** 2), length))
+    after = _half_turns(2 * mmax * j + j**2, length) * inside
+    place = np.arange(inside.size).reshape(inside.shape)
+    places = np.stack([place[inside], place[::-1][inside[::-1]]])
+    pixels = np.stack([first - start, stop - first - length]) + j * inside
+    return on_device(Cap, before.T, kernel, after, reciprocals, places, pixels)

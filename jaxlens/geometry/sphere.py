@@ -4,16 +4,14 @@ import math
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Complex, Inexact
 
 from jaxlens._arrays import complex_dtype, real_dtype, whole_number
+from jaxlens.geometry.sphere_kernels import Tables
 from jaxlens.geometry.sphere_tables import build_tables
 from jaxlens.geometry.sphere_transform import transform
 from jaxlens.geometry.spherical import Spherical, as_precision, as_spins, mode_tables
-from jaxlens.geometry.staircase import Layout
-from jaxlens.geometry.zone import Zone
 
 #: Jacobi steps that bring a band-limited round trip under 1e-4 at lmax = 2 nside, from nside 2 on.
 DEFAULT_ITERATIONS = 5
@@ -35,7 +33,7 @@ class Sphere(Spherical):
             transform's result has the lower of this and its input's precision.
         memory_gb: The most that the plan may hold. Legendre functions that do not fit are
             regenerated in each transform. By default they are stored if the plan then
-            stays under 1.7 GB, and a plan that needs over 4 GB even without them is refused.
+            stays under 2 GB, and a plan that needs over 4 GB even without them is refused.
 
     Example:
         >>> sky = Sphere(4)
@@ -44,8 +42,7 @@ class Sphere(Spherical):
     """
 
     nside: int = eqx.field(static=True)
-    zones: dict[int, tuple[Zone, ...]] = eqx.field(repr=False)
-    layouts: dict[int, Layout] = eqx.field(repr=False)
+    tables: Tables = eqx.field(repr=False)
 
     def __init__(
         self,
@@ -61,8 +58,13 @@ class Sphere(Spherical):
             "lmax", 2 * nside if lmax is None else lmax, 0, 3 * nside - 1
         )
         spins, dtype = as_spins(spins, (0, 1, 2)), as_precision(dtype)
-        self.zones, self.layouts = build_tables(nside, lmax, spins, dtype, memory_gb)
+        self.tables = build_tables(nside, lmax, spins, dtype, memory_gb)
         self.degree, self.polynomials, self.lag_weights = mode_tables(lmax, dtype)
+
+    @property
+    def spins(self) -> tuple[int, ...]:
+        """Those that it can transform."""
+        return tuple(sorted(self.tables.spins))
 
     @property
     def pixel_shape(self) -> tuple[int, ...]:
@@ -80,27 +82,15 @@ class Sphere(Spherical):
         """Analyse maps by quadrature and then Jacobi iteration, as healpy does."""
         steps = DEFAULT_ITERATIONS if iterations is None else iterations
         steps = whole_number("iterations", steps, 0, 1000)
-        fields = 2 if spin else 1
-        flat = maps.reshape(-1, *self.pixel_shape)
-        # The adjoint counts each m > 0 twice, once for -m.
-        weights = jnp.where(self._m_is_zero, 1.0, 0.5)[None, None] * self.pixel_area_sr
-
-        def analyse(residual: Array) -> Array:
-            return self._transform(residual, spin, fields, adjoint=True) * weights
-
-        def improve(alm: Array, _: None) -> tuple[Array, None]:
-            return alm + analyse(flat - self._transform(alm, spin, fields, adjoint=False)), None
-
-        alm = analyse(flat)
-        if steps:
-            alm, _ = jax.lax.scan(improve, alm, length=steps)
+        flat = self.as_maps("maps", maps, spin=spin).reshape(-1, *self.pixel_shape)
+        alm = self._transform(flat, spin, 2 if spin else 1, steps)
         return alm.reshape(maps.shape[:-1] + alm.shape[(1 if spin else 2) :])
 
     def from_harmonic(self, modes: Array, spin: int = 0) -> Inexact[Array, "..."]:
         """Synthesise maps. The imaginary part of an m = 0 coefficient is ignored."""
         batch, fields = (modes.shape[:-2], modes.shape[-2]) if spin else (modes.shape[:-1], 1)
         flat = modes.reshape(-1, fields, self.degree.size).astype(complex_dtype(modes.dtype))
-        return self._transform(flat, spin, fields, adjoint=False).reshape(batch + self.pixel_shape)
+        return self._transform(flat, spin, fields, None).reshape(batch + self.pixel_shape)
 
     def as_maps(self, name: str, maps: Any, *, spin: int | None = None) -> Any:
         """Convert an argument to maps on this sphere, or say why it is none."""
@@ -112,15 +102,11 @@ class Sphere(Spherical):
             )
         return super().as_maps(name, maps, spin=spin)
 
-    def _transform(self, x: Array, spin: int, fields: int, *, adjoint: bool) -> Array:
-        if spin not in self.zones:
-            raise ValueError(f"spin {spin} is needed, but this Sphere has spins={(*self.zones,)}")
+    def _transform(self, x: Array, spin: int, fields: int, iterations: int | None) -> Array:
+        if spin not in self.spins:
+            raise ValueError(f"spin {spin} is needed, but this Sphere has spins={self.spins}")
         precision = min(real_dtype(x.dtype), self.dtype)
         x = x.astype(complex_dtype(self.dtype) if jnp.iscomplexobj(x) else self.dtype)
-        x = x if adjoint else self._defined_part(x, spin)
         sizes = (fields, self.lmax, self.pixel_shape[0])
-        result = transform(
-            x, self.zones[spin], self.layouts[spin], adjoint=adjoint, spin=spin, sizes=sizes
-        )
-        result = self._defined_part(result, spin) if adjoint else result
-        return result.astype(complex_dtype(precision) if adjoint or spin else precision)
+        result = transform(x, self.tables, iterations=iterations, spin=spin, sizes=sizes)
+        return result.astype(complex_dtype(precision) if jnp.iscomplexobj(result) else precision)

@@ -1,4 +1,4 @@
-"""HEALPix synthesis and its adjoint, joined into one linear JAX primitive.
+"""HEALPix synthesis, its adjoint and analysis, joined into one linear JAX primitive.
 
 As a primitive, the transform is its own derivative, its transpose is the
 adjoint, and `vmap` widens the matrix products: none of them goes through the
@@ -15,8 +15,11 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from jaxlens._arrays import complex_dtype, real_dtype
-from jaxlens.geometry.staircase import Layout
-from jaxlens.geometry.zone import Zone, fenced, mix_fields
+from jaxlens.geometry._schedule import in_groups, part_of, with_part
+from jaxlens.geometry.sphere_kernels import Kernels, Tables
+
+#: A CPU takes this many real signals at a time. For more, XLA's products copy the table.
+_SIGNALS = 16
 
 
 def _result(x: Any, *_: Any, adjoint: bool, spin: int, sizes: tuple[int, ...], **__: Any) -> Any:
@@ -29,30 +32,31 @@ def _result(x: Any, *_: Any, adjoint: bool, spin: int, sizes: tuple[int, ...], *
 
 
 def _evaluate(
-    x: Array, *tables: Array, adjoint: bool, spin: int, sizes: tuple[int, ...], tree: Any, cpu: bool
+    x: Array,
+    *tables: Array,
+    adjoint: bool,
+    iterations: int | None,
+    spin: int,
+    sizes: tuple[int, int, int],
+    tree: Any,
+    cpu: bool,
 ) -> Array:
-    (zones, layout), fields, batch = tree.unflatten(tables), sizes[0], len(x)
+    kernels = Kernels(tree.unflatten(tables), spin, *sizes, cpu)
     result = _result(x, adjoint=adjoint, spin=spin, sizes=sizes)
-    if batch == 0:
-        return jnp.zeros(result.shape, result.dtype)
-    mix = functools.partial(mix_fields, spin=spin, fields=fields, adjoint=adjoint)
+    zeros = jnp.zeros(result.shape, result.dtype)
 
-    def transposed(matrix: Array) -> Array:
-        return fenced(jnp.transpose, matrix, matrix[0, 0] if cpu else None)
+    def solve(alm: Array) -> Array:
+        return alm if iterations is None else kernels.solve(alm, iterations)
 
-    if adjoint:
-        dtype = real_dtype(x.dtype)
-        rectangles = [jnp.zeros((*i.shape, 2 * fields * batch), dtype) for i in layout.rectangles]
-        for zone in zones:
-            rectangles = zone.adjoint(rectangles, layout.steps, x, cpu=cpu)
-        parts = transposed(layout.collect(list(map(mix, rectangles)))).reshape(fields, 2, batch, -1)
-        return jax.lax.complex(parts[:, 0], parts[:, 1]).swapaxes(0, 1)
-    parts = jnp.stack([x.real, x.imag]).transpose(2, 0, 1, 3).reshape(-1, x.shape[-1])
-    rectangles = list(map(mix, layout.spread(transposed(parts))))
-    maps = jnp.zeros(result.shape, result.dtype)
-    for zone in zones:
-        maps = zone.synthesize(rectangles, layout.steps, maps, cpu=cpu)
-    return maps
+    def some_maps(first: Any, count: int, out: Array) -> Array:
+        if adjoint:
+            return with_part(out, solve(kernels.adjoint(x, first, count)), first, 0)
+        return kernels.synthesize(solve(part_of(x, first, count)), out, first)
+
+    # Each group pays for the recurrence again.
+    signals = _SIGNALS * (4 if kernels.tables.spins[spin].regenerates else 1)
+    most = signals // (2 if spin else 1) if cpu else len(x)
+    return in_groups(some_maps, len(x), most, zeros) if len(x) else zeros
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Array, Array]:
@@ -79,7 +83,8 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:
 
 
 _transform = Primitive("healpix_transform")
-_transform.def_impl(jax.jit(_transform.bind, static_argnames=("adjoint", "spin", "sizes", "tree")))
+_STATIC = ("adjoint", "iterations", "spin", "sizes", "tree")
+_transform.def_impl(jax.jit(_transform.bind, static_argnames=_STATIC))
 _transform.def_abstract_eval(_result)
 ad.primitive_jvps[_transform] = _jvp
 ad.primitive_transposes[_transform] = _transpose
@@ -90,23 +95,19 @@ for _platform in (None, "cpu"):
 
 
 def transform(
-    x: Array,
-    zones: tuple[Zone, ...],
-    layout: Layout,
-    *,
-    adjoint: bool,
-    spin: int,
-    sizes: tuple[int, int, int],
+    x: Array, tables: Tables, *, iterations: int | None, spin: int, sizes: tuple[int, int, int]
 ) -> Array:
-    """Synthesise `(map, field, nalm)` into `(map, npix)`, or apply the adjoint.
+    """Synthesise `(map, field, nalm)` into `(map, npix)`, or analyse those.
 
     Args:
-        x: Coefficients, or maps for the adjoint, at the precision of the zones.
-        zones: The tables for this spin.
-        layout: The arrangement of the coefficients.
-        adjoint: Which way to go.
+        x: Coefficients or maps, at the precision of the tables.
+        tables: Those of a `Sphere`.
+        iterations: The Jacobi steps of an analysis, or None for synthesis.
         spin: 0, 1 or 2.
         sizes: The number of fields (2 for E and B, else 1), lmax and npix.
     """
-    tables, tree = jax.tree.flatten((zones, layout))
-    return _transform.bind(x, *tables, adjoint=adjoint, spin=spin, sizes=sizes, tree=tree)
+    leaves, tree = jax.tree.flatten(Tables(tables.rings, tables.scalar, {spin: tables.spins[spin]}))
+    adjoint = iterations is not None
+    return _transform.bind(
+        x, *leaves, adjoint=adjoint, iterations=iterations, spin=spin, sizes=sizes, tree=tree
+    )

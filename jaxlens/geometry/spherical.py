@@ -82,13 +82,6 @@ class Spherical(Geometry):
     def _m_is_zero(self) -> Array:
         return jnp.arange(self.degree.size) <= self.lmax
 
-    def _defined_part(self, alm: Array, spin: int) -> Array:
-        """Drop the degrees below the spin, and the imaginary part at m = 0."""
-        exists = (self.degree >= spin)[None, None]
-        return jax.lax.complex(
-            alm.real * exists, alm.imag * (exists & ~self._m_is_zero[None, None])
-        )
-
 
 def as_spins(spins: Any, known: tuple[int, ...] = (0, 2)) -> list[int]:
     """Check which spins to prepare, and put the highest first."""

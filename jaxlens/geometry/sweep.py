@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxlens.geometry import legendre
-from jaxlens.geometry.staircase import Layout
+from jaxlens.geometry.staircase import Grid
 
 #: Smaller functions are scaled up to 2 to this power, where float32 still has all its digits.
 _FLOOR = -100
@@ -58,25 +58,34 @@ class Tiling:
         """The number of tiles in each of `runs`."""
         return (self.lmax - self.runs(mmax)[:, 0]) // self.degrees + 1
 
-    def nbytes(self, zones: list[tuple[int, int]], itemsize: int) -> int:
-        """The memory of the layout, and of the sweeps of zones given as (rings, mmax)."""
-        slots = int(self.counts(self.lmax).sum()) * self.orders * self.degrees
-        seeds = self.functions * sum(rings * self.runs(mmax).size for rings, mmax in zones)
-        return slots * (8 + 4 * itemsize) + seeds * (itemsize + 2)
+    def nbytes(self, theta: np.ndarray, dtype: np.dtype) -> int:
+        """The memory of a `sweep`."""
+        orders = self.runs(legendre.highest_order(theta, self.lmax, dtype)).size
+        return self.functions * theta.size * orders * (dtype.itemsize + 2)
 
-    def layout(self, dtype: np.dtype) -> Layout:
-        """One rectangle with all tiles one after another, and the recurrence that fills them."""
-        counts, offsets = self.counts(self.lmax), np.arange(self.degrees)
-        m = np.repeat(self.runs(self.lmax), counts, axis=0)
+    def slots(self, mmax: int) -> int:
+        """The size of the `grid`."""
+        return int(self.counts(mmax).sum()) * self.orders * self.degrees
+
+    def grid(self, mmax: int) -> Grid:
+        """One rectangle with all tiles one after another."""
+        counts = self.counts(mmax)
+        m = np.repeat(self.runs(mmax), counts, axis=0)
         first = m + self.degrees * np.concatenate([np.arange(n) for n in counts])[:, None]
+        offsets = np.arange(self.degrees).reshape(-1, 2).T
+        return m.reshape(-1, 1, 1), first.reshape(-1, 1, 1) + offsets
+
+    def steps(self, mmax: int, dtype: np.dtype) -> Array:
+        """The recurrence that fills the `grid`, for its `Layout`."""
+        m, first = (x[:, 0, 0].reshape(-1, self.orders) for x in self.grid(mmax))
+        offsets = np.arange(self.degrees)[:, None]
         steps = np.empty((len(m), self.degrees, 4, self.orders, 1), dtype)
         for orders, ell, out in zip(m, first, steps, strict=True):
             # Each step leads to its row from the degree before.
-            step = legendre.recurrence_coefficients(orders, ell + offsets[:, None] - 1, self.spin)
+            step = legendre.recurrence_coefficients(orders, ell + offsets - 1, self.spin)
             out[:, :3] = step.mean(axis=3)
             out[:, 3] = (step[:, 0, :, 0] - step[:, 0, :, -1]) / 2
-        grid = m.reshape(-1, 1, 1), first.reshape(-1, 1, 1) + offsets.reshape(-1, 2).T
-        return Layout(self.lmax, [grid], steps.reshape(-1, *steps.shape[2:]))
+        return jax.device_put(steps.reshape(-1, *steps.shape[2:]))
 
     def sweep(self, theta: np.ndarray, dtype: np.dtype) -> "Sweep":
         """What one zone needs to fill its tiles."""
@@ -146,39 +155,37 @@ class Sweep(eqx.Module):
         """How many orders it covers."""
         return len(self.seeds) * self.tiling.orders
 
-    def synthesize(self, rectangle: Array, steps: Any, fields: int) -> Array:
-        """Sum the rectangle over degrees, into `(m, parity or field, column, function x ring)`."""
+    def synthesize(self, rectangle: Array, steps: Any) -> Array:
+        """Sum the rectangle over degrees, into `(m, parity, column, function x ring)`."""
         orders, width = self.seeds.shape[1:]
         tiles = rectangle.reshape(-1, orders, *rectangle.shape[1:])
-        zero = jnp.zeros((orders, rectangle.shape[-1], width), rectangle.dtype)
+        zero = jnp.zeros((orders, rectangle.shape[2], width), rectangle.dtype)
 
         def add(sums: tuple[Array, ...], tile: Any, tables: Any) -> tuple[Array, ...]:
-            # The CPU's fastest products need the degrees last, which XLA would undo.
-            rows = jax.lax.optimization_barrier(jnp.unstack(_at(tiles, tile).transpose(1, 0, 3, 2)))
-            even, odd = (_product(x, 2, t, 1) for x, t in zip(rows, tables, strict=True))
-            return (sums[0] + even + odd,) if fields == 2 else (sums[0] + even, sums[1] + odd)
+            terms = zip(sums, jnp.unstack(_at(tiles, tile), axis=1), tables, strict=True)
+            return tuple(total + legendre.product(x, -1, t, -2) for total, x, t in terms)
 
         def one_run(tables: Any, inputs: Any) -> tuple[Any, Array]:
-            tables, sums = self._fill(add, (zero,) * (2 // fields), tables, inputs, steps)
+            tables, sums = self._fill(add, (zero, zero), tables, inputs, steps)
             return tables, jnp.stack(sums, axis=1)
 
         _, sums = jax.lax.scan(one_run, self._tables(), (self.seeds, self.excess, self.spans))
         return sums.reshape(self.orders, 2, -1, width)
 
-    def accumulate(self, rectangle: Array, steps: Any, sums: Array, fields: int) -> Array:
-        """Add the transpose of `synthesize` to the rectangle."""
+    def accumulate(self, rectangle: Array, steps: Any, sums: Array) -> Array:
+        """Add the transpose of `synthesize` to the rectangle `(m, parity, degree, column)`."""
         runs, orders, width = self.seeds.shape
 
         def one_run(carried: Any, inputs: Any) -> tuple[Any, None]:
-            parts = jnp.unstack(inputs[0], axis=1) * fields
+            parts = jnp.unstack(inputs[0], axis=1)
 
             def add(tiles: Array, tile: Any, tables: Any) -> Array:
-                rows = [_product(t, 2, x, 2) for x, t in zip(parts, tables, strict=True)]
+                rows = [legendre.product(t, -1, x, -1) for x, t in zip(parts, tables, strict=True)]
                 return _put(tiles, _at(tiles, tile) + jnp.stack(rows, axis=1), tile, 0)
 
             return self._fill(add, carried[1], carried[0], inputs[1:], steps), None
 
-        sums = sums.reshape(runs, orders, 2 // fields, -1, width)
+        sums = sums.reshape(runs, orders, 2, -1, width)
         start = self._tables(), rectangle.reshape(-1, orders, *rectangle.shape[1:])
         (_, tiles), _ = jax.lax.scan(one_run, start, (sums, self.seeds, self.excess, self.spans))
         return tiles.reshape(rectangle.shape)
@@ -242,9 +249,3 @@ def _rescaling(rise: Array, excess: Array) -> tuple[Array, Array]:
     shift = jnp.clip((bits >> 23) - (127 + _FLOOR), 0, excess)
     factor = jax.lax.bitcast_convert_type((127 - shift) << 23, jnp.float32)
     return factor.astype(rise.dtype), excess - shift
-
-
-def _product(left: Array, left_axis: int, right: Array, right_axis: int) -> Array:
-    """One matrix product per order."""
-    axes = (((left_axis,), (right_axis,)), ((0,), (0,)))
-    return jax.lax.dot_general(left, right, axes, precision="highest")

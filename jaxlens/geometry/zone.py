@@ -1,148 +1,96 @@
-"""The HEALPix transform on one zone of rings: Legendre sums, then Fourier sums.
+"""Between the Legendre sums on a zone of rings and its pixels.
 
-Every ring becomes a complex signal with orders of both signs. For spins 1 and 2 it is
-Q + iU. For spin 0 its real and imaginary parts are those that are even and odd
-about the equator. In either case the Legendre step yields two sums, u and v:
-order +m is u + v, and order -m is the conjugate of u - v in the other hemisphere,
-times (-1)^spin.
+Each real signal becomes one complex signal with orders of both signs. Its real and imaginary
+parts are those that are even and odd about the equator.
 """
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxlens.geometry.legendre import Table
+from jaxlens.geometry._schedule import fenced, in_groups, part_of, with_part
 from jaxlens.geometry.rings import Rings, pad_axis
-from jaxlens.geometry.sweep import Sweep
+
+#: A CPU's Fourier transforms take about this many numbers at a time.
+_CACHED = 2**19
 
 
-def fenced(function: Callable[[Any], Array], x: Any, after: Array | None) -> Array:
-    """`function(x)`, compiled apart from its neighbours and run once the scalar `after` is known.
+@dataclasses.dataclass(frozen=True)
+class Zone:
+    """Neighbouring rings with their southern mirror.
 
-    On a CPU, XLA would fuse a transposition with the arithmetic before it and walk
-    memory in long strides, and would start all zones at once, each in fresh memory.
-    It does neither across a branch that depends on data and passes flat arrays.
-    Other devices need no fence, and give None.
+    Attributes:
+        rings: Their Fourier transforms.
+        sines: The power of sin(theta) by which the sums are too large.
+        cosines: The same for cos(theta), and their odd part alone.
+        cpu: Whether to work in pieces that fit a cache.
     """
-    if after is None:
-        return function(x)
-    result = jax.eval_shape(function, x)
-    flat = jax.lax.cond(
-        (after == after) | jnp.isnan(after),
-        lambda flat: function(jax.tree.map(lambda f, y: f.reshape(y.shape), flat, x)).ravel(),
-        lambda _: jnp.zeros(result.size, result.dtype),
-        jax.tree.map(jnp.ravel, x),
-    )
-    return flat.reshape(result.shape)
-
-
-def mix_fields(rectangle: Array, spin: int, fields: int, *, adjoint: bool) -> Array:
-    """Turn columns (field, re/im, map) into those whose sums are u and v, or back.
-
-    Spin 0 multiplies its odd degrees by i. With both E and B, u takes E from even
-    degrees and iB from odd ones, and v the reverse.
-    """
-    if spin and fields == 1:
-        return rectangle
-    even, odd = jnp.unstack(rectangle.reshape(*rectangle.shape[:3], fields, 2, -1), axis=1)
-
-    def times_i(x: Array) -> Array:
-        return x[:, :, :, ::-1] * _signs(x, 3) * (1 if adjoint else -1)
-
-    if spin == 0:
-        odd = times_i(odd)
-    else:
-        odd = odd[:, :, ::-1] if adjoint else odd
-        even, odd = (jnp.concatenate([x[:, :, :1], times_i(x[:, :, 1:])], 2) for x in (even, odd))
-        odd = odd if adjoint else odd[:, :, ::-1]
-    return jnp.stack([even, odd], axis=1).reshape(rectangle.shape)
-
-
-class Zone(eqx.Module):
-    """Neighbouring rings with their southern mirror, and their functions of one spin."""
 
     rings: Rings
-    blocks: tuple[Table | Sweep, ...]
-    spin: int = eqx.field(static=True)
+    sines: int
+    cosines: int
+    cpu: bool
 
-    def synthesize(self, rectangles: list[Array], steps: Any, maps: Array, *, cpu: bool) -> Array:
-        """Write this zone's pixels into `(map, npix)`."""
-        rings, count, batch = self.rings, self.rings.alias.size, len(maps)
-        fields, few = rectangles[0].shape[-1] // (2 * batch), _maps_at_once(batch, cpu)
+    def to_pixels(self, sums: Array, maps: Array, first: Any) -> Array:
+        """Write the zone's pixels into `(map, npix)`, from map `first` on."""
+        rings, signals, (before, secant) = self.rings, 1 + jnp.iscomplexobj(maps), self._factors()
 
-        def over_degrees(rectangles: list[Array]) -> Array:
-            pairs = zip(self.blocks, rectangles, strict=False)
-            return jnp.concatenate([block.synthesize(x, steps, fields) for block, x in pairs])
+        def some_maps(start: Any, size: int, maps: Array) -> Array:
+            def both_signs(sums: Array) -> Array:
+                x = part_of(sums[: rings.mmax + 1], start * signals, size * signals, 3)
+                odd_real, odd_imag = x[:, 1, 0] * secant, x[:, 1, 1] * secant
+                plus = jax.lax.complex(x[:, 0, 0] - odd_imag, odd_real + x[:, 0, 1])
+                minus = jax.lax.complex(x[:, 0, 0] + odd_imag, odd_real - x[:, 0, 1])
+                # With an odd length, the strides of the transposition do not collide in the cache.
+                return pad_axis(rings.arrange(plus, minus) * before, 1, size * signals | self.cpu)
 
-        sums = fenced(over_degrees, rectangles, maps[0, 0] if cpu else None)[: rings.mmax + 1]
-        u, v = jnp.unstack(sums.reshape(len(sums), 2, 2, batch, -1, count), axis=1)
-        orders = rings.fold(jnp.concatenate([(u + v)[::-1], _mirror(u - v, self.spin)[1:]]))
-        # With an odd length, the strides of the transposition do not collide in the cache.
-        orders = pad_axis(orders, 4, count | cpu)
+            orders = fenced(both_signs, sums, maps[0, 0] if self.cpu else None)
+            pixels = rings.synthesize(orders[:, : size * signals].transpose(1, 2, 0))
+            for hemisphere, x in enumerate([pixels.real + pixels.imag, pixels.real - pixels.imag]):
+                x = rings.pack(jax.lax.complex(x[0::2], x[1::2]) if signals == 2 else x, hemisphere)
+                corner = jnp.int32(first + start), jnp.int32(rings.spans[hemisphere][0])
+                maps = jax.lax.dynamic_update_slice(maps, x, corner, allow_negative_indices=False)
+            return maps
 
-        def over_orders(i: Any, maps: Array) -> Array:
-            x = jax.lax.dynamic_slice_in_dim(orders, i * few, few, 2, allow_negative_indices=False)
-            x = jax.lax.complex(x[:, 0], x[:, 1])[..., :count].reshape(len(x), -1, count)
-            signals = rings.synthesize(x.transpose(1, 2, 0))
-            if jnp.iscomplexobj(maps):
-                north, south = signals[0::2], signals[1::2]
+        return self._in_groups(some_maps, sums.shape[3] // signals, signals, maps)
+
+    def from_pixels(self, maps: Array, first: Any, batch: int, after: Array | None) -> Array:
+        """The transpose of `to_pixels`, for `batch` maps."""
+        rings, signals, (before, secant) = self.rings, 1 + jnp.iscomplexobj(maps), self._factors()
+
+        def some_maps(start: Any, size: int, sums: Array) -> Array:
+            north, south = (
+                rings.unpack(part_of(maps, first + start, size)[:, slice(*span)], hemisphere)
+                for hemisphere, span in enumerate(rings.spans)
+            )
+            even, odd = north + south, south - north
+            if signals == 2:
+                pair = jax.lax.complex(even.real, odd.real), jax.lax.complex(even.imag, odd.imag)
+                conjugates = jax.lax.collapse(jnp.stack(pair, axis=1), 0, 2)
             else:
-                north, south = signals.real + signals.imag, signals.real - signals.imag
-            return rings.write(rings.write(maps, north, 0, i * few), south, 1, i * few)
+                conjugates = jax.lax.complex(even, odd)
+            orders = fenced(lambda x: rings.transpose(x).transpose(2, 0, 1), conjugates, after)
+            plus, minus = rings.separate(orders * before)
+            total, gap = plus + minus, minus - plus
+            parts = [total.real, gap.imag, -total.imag * secant, gap.real * secant]
+            return with_part(sums, jnp.stack(parts, axis=1), start * signals, 2)
 
-        return jax.lax.fori_loop(0, batch // few, over_orders, maps)
+        shape = (rings.mmax + 1, 4, batch * signals, secant.size)
+        sums = fenced(
+            lambda _: self._in_groups(some_maps, batch, signals, jnp.zeros(shape, secant.dtype)),
+            (),
+            after,
+        )
+        return sums.reshape(len(sums), 2, 2, *shape[2:])
 
-    def adjoint(
-        self, rectangles: list[Array], steps: Any, maps: Array, *, cpu: bool
-    ) -> list[Array]:
-        """Add the adjoint of `synthesize` to the rectangles."""
-        rings, (count, kept), batch = self.rings, self.rings.before.shape, len(maps)
-        fields, few = rectangles[0].shape[-1] // (2 * batch), _maps_at_once(batch, cpu)
-        after = rectangles[0][0, 0, -1, 0] if cpu else None
+    def _factors(self) -> tuple[Array, Array]:
+        """What multiplies `(order, signal, ring)`, and what its odd part in addition."""
+        cosecant, secant = self.rings.reciprocals[:, None, None]
+        return self.rings.before[:, None] * cosecant**self.sines, secant**self.cosines
 
-        def orders_first(x: Array) -> Array:
-            x = x[..., :kept].transpose(2, 0, 1)
-            return jnp.stack([x.real, -x.imag], axis=1)
-
-        def over_pixels(maps: Array) -> Array:
-            north, south = rings.read(maps, 0), rings.read(maps, 1)
-            if jnp.iscomplexobj(maps):
-                conjugates = jax.lax.collapse(jnp.stack([north, south], axis=1), 0, 2).conj()
-            else:
-                conjugates = jax.lax.complex(north + south, south - north)
-            orders = pad_axis(rings.transpose(conjugates), 2, kept | 9 * cpu)
-            return fenced(orders_first, orders, after)
-
-        groups = maps.reshape(-1, few, maps.shape[1])
-        orders = fenced(lambda x: jax.lax.map(over_pixels, x), groups, after)
-        orders = rings.unfold(jnp.moveaxis(orders, 0, 2).reshape(kept, 2, batch, -1, count))
-        plus = orders[rings.mmax :: -1, None]
-        minus = jnp.pad(orders[rings.mmax + 1 :], [(1, 0)] + [(0, 0)] * 4)
-        minus = _mirror(minus, self.spin)[:, None]
-        start, rectangles = 0, list(rectangles)
-        for i, block in enumerate(self.blocks):
-            size = block.orders
-            sums = plus[start : start + size] + _signs(minus, 1) * minus[start : start + size]
-            sums = pad_axis(sums, 0, size).reshape(size, 2, 2 * batch, -1)
-            rectangles[i] = block.accumulate(rectangles[i], steps, sums, fields)
-            start += size
-        return rectangles
-
-
-def _maps_at_once(batch: int, cpu: bool) -> int:
-    """A CPU's Fourier transforms are fastest on as few maps as stay in its cache."""
-    return max(n for n in range(1, 5) if batch % n == 0) if cpu else batch
-
-
-def _signs(like: Array, axis: int) -> Array:
-    """+1 and -1 along one axis, broadcasting against `like` along the others."""
-    return jnp.array([1, -1], like.dtype).reshape([2 if i == axis else 1 for i in range(like.ndim)])
-
-
-def _mirror(sums: Array, spin: int) -> Array:
-    """Conjugate `(m, re/im, map, hemisphere, ring)` and swap the hemispheres."""
-    return sums[:, :, :, ::-1] * (_signs(sums, 1) * (-1) ** spin)
+    def _in_groups(self, update: Any, maps: int, signals: int, state: Array) -> Array:
+        numbers = signals * self.rings.before.shape[1] * self.rings.length
+        return in_groups(update, maps, _CACHED // numbers if self.cpu else maps, state)

@@ -48,8 +48,8 @@ class SpherePairSums(eqx.Module):
     minus: Float[Array, "angle term"]
 
     def __init__(self, sky: Sphere, edges_arcmin: np.ndarray) -> None:
-        if not set(sky.zones) >= {0, 2}:
-            raise ValueError(f"geometry has spins={(*sky.zones,)}, but needs both 0 and 2")
+        if not set(sky.spins) >= {0, 2}:
+            raise ValueError(f"geometry has spins={sky.spins}, but needs both 0 and 2")
         edges = edges_arcmin * ARCMIN
         theta, areas = separations(sky, edges)
         ell = np.arange(sky.lmax + 1)

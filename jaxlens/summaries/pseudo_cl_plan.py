@@ -171,7 +171,7 @@ def _beams(
     given = np.ones_like(ell) if beam is None else np.asarray(as_real("beam", beam(ell)), float)
     require(given.shape == ell.shape, f"beam gave shape {given.shape} for {ell.size} multipoles")
     require(np.isfinite(given), "beam must be finite")
-    spins = [s for s in (2, 0) if isinstance(geometry, Patch) or s in geometry.zones]
+    spins = [s for s in (2, 0) if isinstance(geometry, Patch) or s in geometry.spins]
     if not pixel_window:
         return dict.fromkeys(spins, given)
     if isinstance(geometry, Sphere):

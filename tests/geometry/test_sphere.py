@@ -11,7 +11,7 @@ from benchmarks.harness import peak_error
 from benchmarks.reference import harmonic as reference
 from benchmarks.reference.rotation import random_alm
 from jaxlens.geometry import legendre
-from jaxlens.geometry.staircase import depth_from
+from jaxlens.geometry.staircase import Layout, depth_from
 from jaxlens.geometry.sweep import Tiling
 
 
@@ -28,7 +28,7 @@ def errors_against_healpy(sky):
 
 
 def regenerated(sky):
-    return {spin for spin, layout in sky.layouts.items() if layout.steps is not None}
+    return {spin for spin, plan in sky.tables.spins.items() if plan.regenerates}
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_regenerated_and_stored_functions_give_one_shear():
 
 def test_the_budget_bounds_the_whole_plan():
     choices = set()
-    for memory_gb in (0.004, 0.008, 0.012, 0.02, 0.03, 0.05):
+    for memory_gb in (0.004, 0.008, 0.012, 0.02, 0.03, 0.05, 0.07):
         sky = jl.Sphere(64, spins=(0, 1, 2), memory_gb=memory_gb)
         assert sky.nbytes <= memory_gb * 1e9
         choices.add(len(regenerated(sky)))
@@ -94,11 +94,12 @@ def test_high_orders_rise_from_underflow(lmax, orders, degrees):
     theta, dtype = np.linspace(0.5, 0.9, 5), np.dtype("float32")
     # The first function of this order is below 2^-700 on every ring.
     m, tiling = 2048, Tiling(lmax, 0, orders, degrees)
-    sweep, layout = tiling.sweep(theta, dtype), tiling.layout(dtype)
-    alm = np.zeros((hp.Alm.getsize(lmax), 1), dtype)
+    sweep = tiling.sweep(theta, dtype)
+    layout = Layout(lmax, [tiling.grid(lmax)], tiling.steps(lmax, dtype))
+    alm = np.zeros((1, hp.Alm.getsize(lmax) + 1), dtype)
     start = hp.Alm.getidx(lmax, m, m)
-    alm[start : start + lmax + 1 - m, 0] = row = np.random.default_rng(3).normal(size=lmax + 1 - m)
-    sums = jax.jit(lambda s, x, a: s.synthesize(x.spread(a)[0], x.steps, 1))(sweep, layout, alm)
+    alm[0, start : start + lmax + 1 - m] = row = np.random.default_rng(3).normal(size=lmax + 1 - m)
+    sums = jax.jit(lambda s, x, a: s.synthesize(x.spread(a)[0], x.steps))(sweep, layout, alm)
     shape = legendre.BlockShape(theta, np.array([m]), depth_from(m, lmax), 0, lmax)
     table = legendre.tabulate(shape, np.dtype(float))[0].swapaxes(0, 1).reshape(-1, theta.size)
     expected = row @ table[m - shape.first_ell[0] :][: row.size]
