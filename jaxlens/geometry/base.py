@@ -5,6 +5,8 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Complex, Float, Inexact
 
 from jaxlens._arrays import Values, as_floating
@@ -78,6 +80,11 @@ class Geometry(eqx.Module):
     @abc.abstractmethod
     def from_harmonic(self, modes: Array, spin: int = 0) -> Inexact[Array, "..."]:
         """Synthesise maps. For spins 1 and 2, `(..., 1, modes)` is a pure E mode."""
+
+    def pair_from_harmonic(self, modes: Array) -> Complex[Array, "..."]:
+        """Synthesise two scalar fields `(..., 2, modes)` as the two parts of one complex map."""
+        real, imag = jnp.unstack(self.from_harmonic(modes), axis=-1 - len(self.pixel_shape))
+        return jax.lax.complex(real, imag)
 
     @abc.abstractmethod
     def white_modes(self, key: Array, shape: tuple[int, ...], dtype: Any) -> Complex[Array, "..."]:

@@ -92,6 +92,11 @@ class Sphere(Spherical):
         flat = modes.reshape(-1, fields, self.degree.size).astype(complex_dtype(modes.dtype))
         return self._transform(flat, spin, fields, None).reshape(batch + self.pixel_shape)
 
+    def pair_from_harmonic(self, modes: Array) -> Complex[Array, "..."]:
+        """Synthesise two scalar fields straight into one complex map."""
+        flat = modes.reshape(-1, 2, self.degree.size).astype(complex_dtype(modes.dtype))
+        return self._transform(flat, 0, 2, None).reshape(modes.shape[:-2] + self.pixel_shape)
+
     def as_maps(self, name: str, maps: Any, *, spin: int | None = None) -> Any:
         """Convert an argument to maps on this sphere, or say why it is none."""
         shape = jnp.shape(maps) if hasattr(maps, "shape") else ()

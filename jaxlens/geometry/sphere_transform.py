@@ -28,7 +28,8 @@ def _result(x: Any, *_: Any, adjoint: bool, spin: int, sizes: tuple[int, ...], *
     if adjoint:
         shape = (x.shape[0], fields, (lmax + 1) * (lmax + 2) // 2)
         return jax.core.ShapedArray(shape, complex_dtype(x.dtype))
-    return jax.core.ShapedArray((x.shape[0], npix), x.dtype if spin else real_dtype(x.dtype))
+    dtype = x.dtype if spin or fields == 2 else real_dtype(x.dtype)
+    return jax.core.ShapedArray((x.shape[0], npix), dtype)
 
 
 def _evaluate(
@@ -55,7 +56,7 @@ def _evaluate(
 
     # Each group pays for the recurrence again.
     signals = _SIGNALS * (4 if kernels.tables.spins[spin].regenerates else 1)
-    most = signals // (2 if spin else 1) if cpu else len(x)
+    most = signals // (2 if spin else kernels.fields) if cpu else len(x)
     return in_groups(some_maps, len(x), most, zeros) if len(x) else zeros
 
 
@@ -104,7 +105,7 @@ def transform(
         tables: Those of a `Sphere`.
         iterations: The Jacobi steps of an analysis, or None for synthesis.
         spin: 0, 1 or 2.
-        sizes: The number of fields (2 for E and B, else 1), lmax and npix.
+        sizes: The number of fields (2 for E and B, or for a complex scalar), lmax and npix.
     """
     leaves, tree = jax.tree.flatten(Tables(tables.rings, tables.scalar, {spin: tables.spins[spin]}))
     adjoint = iterations is not None

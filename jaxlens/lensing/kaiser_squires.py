@@ -74,5 +74,4 @@ def convergence_modes(gamma: Array, geometry: Geometry, iterations: Any) -> Comp
 def _convergence(gamma: Array, geometry: Geometry, iterations: Any) -> Array:
     if isinstance(geometry, Patch):
         return geometry.turn_modes(gamma, back=True)
-    fields = geometry.from_harmonic(convergence_modes(gamma, geometry, iterations), 0)
-    return jax.lax.complex(*jnp.unstack(fields, axis=-1 - len(geometry.pixel_shape)))
+    return geometry.pair_from_harmonic(convergence_modes(gamma, geometry, iterations))

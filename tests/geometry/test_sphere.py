@@ -223,9 +223,12 @@ def test_program_hardly_grows_with_nside(sky):
     assert lowered(jl.Sphere(64), "cpu").count("\n") <= 2 * lowered(sky, "cpu").count("\n")
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_products_are_exact_and_nothing_calls_back(sky, platform):
-    text = lowered(sky, platform)
+@pytest.mark.parametrize(
+    ("platform", "nside", "memory_gb"),
+    [("cpu", 8, 1), ("cuda", 65, 1), ("tpu", 65, 1), ("cuda", 32, 0.001), ("tpu", 32, 0.001)],
+)
+def test_products_are_exact_and_nothing_calls_back(platform, nside, memory_gb):
+    text = lowered(jl.Sphere(nside, memory_gb=memory_gb), platform)
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products
     assert all("HIGHEST, HIGHEST" in line for line in products)
