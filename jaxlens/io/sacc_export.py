@@ -138,9 +138,10 @@ def _spectrum_points(result: Any, plan: Any, name: str, pairs: list[Any]) -> lis
 
     # On a patch the nodes are Fourier modes, many of which share a multipole.
     ell, node = np.unique(np.asarray(plan.window_ell, float), return_inverse=True)
+    # EE, EB, BE and BB each have the same window from themselves.
     windows = [
         sacc.BandpowerWindow(ell, np.transpose([np.bincount(node, band) for band in bands]))
-        for bands in np.asarray(plan.windows(name, name), float)
+        for bands in np.asarray(plan.windows(), float)
     ]
     require(len(windows) in (1, len(pairs)), "plan and nz have different numbers of bins")
     values, centres = np.asarray(getattr(result, name)).tolist(), plan.ell.tolist()
