@@ -16,6 +16,8 @@ THREADS = os.cpu_count() or 1
 ROWS_FILE = "JAXLENS_BENCHMARK_ROWS"
 #: Rivals whose names start so are our own code, and count as no peer.
 OURS = "our "
+#: A quicker call is repeated for this long in each of its turns.
+TURN_S = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,12 +107,20 @@ def peak_error(actual, expected):
     return float(np.max(np.abs(np.asarray(actual) - expected)) / np.max(np.abs(expected)))
 
 
+def steady(call):
+    """The median seconds of calls in a row, for at least `TURN_S`, as in a user's loop."""
+    seconds = [timed(call)[1]]
+    while sum(seconds) < TURN_S:
+        seconds.append(timed(call)[1])
+    return np.median(seconds)
+
+
 def take_turns(calls, rounds, budget_s):
     """The median seconds of each call. They take turns, so a busy machine slows them alike."""
     seconds, start = {name: [] for name in calls}, time.perf_counter()
     for _ in range(rounds):
         for name, call in calls.items():
-            seconds[name].append(timed(call)[1])
+            seconds[name].append(steady(call))
         if time.perf_counter() - start > budget_s:
             break
     return {name: float(np.median(values)) for name, values in seconds.items()}
