@@ -189,7 +189,9 @@ def _initial_states(prior: Prior, nodes: Array, effort: _Effort) -> tuple[tuple,
 @jax.jit
 def _propose(prior: Prior, proposal: Mixture, nodes: Array) -> _Batch:
     component = jnp.sum(nodes[:, :1] > jnp.cumsum(proposal.shares)[None, :-1], axis=1)
-    points = proposal.centres[component] + (proposal.roots[component] * nodes[:, None, 1:]).sum(2)
+    # A sum along a short last axis would take longer than all the rest.
+    terms = proposal.roots[component].transpose(2, 0, 1) * nodes.T[1:, :, None]
+    points = proposal.centres[component] + terms.sum(axis=0)
     parts = log_components(proposal, points) + log_stretch(prior, points)[None]
     return _Batch(points, bound(prior, points), logsumexp(parts, axis=0), parts[0])
 
@@ -249,29 +251,29 @@ def _random_nodes(key: Array, label: Any, step: Array, proposal: Mixture, count:
 
 @jax.jit
 def _empty_pool(proposal: Mixture) -> tuple:
-    """Each node's row is its log weight, its log target and its parameters."""
+    """The pool holds log weights, log targets and then each parameter, as (batch, node)."""
     size = proposal.centres.shape[1]
-    pool = jnp.full((_BATCHES, batch_size(size), 2 + size), -jnp.inf, proposal.centres.dtype)
+    pool = jnp.full((2 + size, _BATCHES, batch_size(size)), -jnp.inf, proposal.centres.dtype)
     return jnp.array(True), jnp.int32(0), pool, pool[0, 0, 0]
 
 
-@jax.jit
+@partial(jax.jit, donate_argnums=0)
 def _extend(state: tuple, batch: _Batch, density: Array, offset: Array, n: Array) -> tuple:
     _, step, pool, _ = state
-    rows = jnp.column_stack([_log_weights(batch, density), density, batch.theta])
-    pool = pool.at[step].set(rows.astype(pool.dtype))
+    rows = jnp.vstack([_log_weights(batch, density), density, batch.theta.T])
+    pool = pool.at[:, step].set(rows.astype(pool.dtype))
     # However few samples are wanted, too few nodes would bias them towards the proposal.
-    repeated = jnp.maximum(softmax(pool[..., 0].ravel()) - 1 / jnp.maximum(n, 128), 0).sum()
+    repeated = jnp.maximum(softmax(pool[0].ravel()) - 1 / jnp.maximum(n, 128), 0).sum()
     return (step < _BATCHES - 1) & (repeated > _MOST_REPEATED), step + 1, pool, offset
 
 
 @jax.jit
 def _choose(state: tuple, n: Array) -> tuple[Array, Array, Array]:
     *_, pool, offset = state
-    weights = softmax(pool[..., 0].ravel())
+    weights = softmax(pool[0].ravel())
     totals = jnp.cumsum(weights)
     quantiles = jnp.clip((jnp.arange(CHUNK) + offset) / n, 0, 1 - 1e-6)
-    chosen = pool.reshape(len(weights), -1)[jnp.searchsorted(totals, quantiles * totals[-1])]
+    chosen = pool.reshape(len(pool), -1).T[jnp.searchsorted(totals, quantiles * totals[-1])]
     return chosen[:, 2:], chosen[:, 1], 1 / (weights**2).sum()
 
 

@@ -55,6 +55,18 @@ def test_npe_refuses_the_gower_street_design(data_dir):
             fit_npe(KEY, theta, theta, BOX)
 
 
+def test_later_fits_reuse_the_programs(rng, programs):
+    def compiled(seed, observations):
+        theta, key = rng.normal(size=(791, 3))[GROUPS], jax.random.key(seed)
+        x = rng.normal(theta)
+        posterior = fit_nle(key, theta, x, NORMAL, GROUPS, max_epochs=1 + 5 * seed)
+        posterior.sample(key, np.zeros((observations, 3)), 10 + seed)
+        return {name for name, *_ in programs()}
+
+    compiled(0, 1)
+    assert not compiled(1, 3)
+
+
 def test_the_prior_applies_and_omitted_parameters_are_marginalised(rng):
     """The design is N(1, 1.5^2), and a nuisance parameter adds to every datum."""
     theta = rng.normal(1, 1.5, (791, 3))[GROUPS]

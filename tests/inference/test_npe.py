@@ -3,7 +3,9 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy.special import ndtr
+from scipy.stats import ks_2samp
 
+from benchmarks import sbibm
 from jaxlens.inference import NeuralPosterior, OutOfRangeWarning, calibrate, fit_npe
 from jaxlens.inference.conditioning import fit_conditioning
 
@@ -83,6 +85,27 @@ def test_wide_data_give_the_exact_posterior_and_survive_saving(rng, tmp_path):
     assert np.median(result.fom) == pytest.approx(np.exp(information), rel=0.08)
 
 
+def test_later_fits_reuse_the_programs(rng, programs):
+    def compiled(features, seed):
+        theta, key = rng.normal(size=(200, 1)), jax.random.key(seed)
+        x = rng.normal(theta, 1, (200, features))
+        posterior = fit_npe(key, theta, x, dist.Normal(0, 1), flow=AFFINE, max_epochs=1 + seed)
+        calibrate(key, posterior, theta[:20], x[:20])
+        return {name for name, *_ in programs()}
+
+    assert {"jit_descend", "jit__sample", "jit__log_prob"} <= compiled(2, 0)
+    assert not compiled(2, 1)
+    assert not compiled(3, 0) & {"jit__sample", "jit__log_prob"}
+
+
+def test_exact_samples_of_two_moons_match_the_published_ones(data_dir, rng):
+    files = "observation.csv", "reference_posterior_samples.csv.bz2"
+    for x, published in zip(*(sbibm.read("two_moons", file) for file in files), strict=True):
+        samples = sbibm.sample_exact_two_moons(rng, x, 200_000)
+        for view in (np.asarray, lambda theta: abs(theta @ [[1, 1], [1, -1]])):
+            assert ks_2samp(view(samples), view(published)).statistic.max() < 0.02
+
+
 def test_summaries_do_not_memorise_a_simulation(rng):
     """Each simulation appears four times, and its data say nothing of its parameter."""
     groups = np.repeat(np.arange(300), 4)
@@ -98,8 +121,6 @@ def test_summaries_do_not_memorise_a_simulation(rng):
 @pytest.mark.parametrize("task", ["two_moons", "gaussian_linear"])
 def test_sbibm_moments(data_dir, task):
     """SLCP has not converged at 10,000 simulations; the benchmark compares it with sbi."""
-    from benchmarks import sbibm
-
     references = sbibm.read(task, "reference_posterior_samples.csv.bz2")
     for ours, exact in zip(sbibm.run_jaxlens(task)["samples"], references, strict=True):
         assert np.all(abs(ours.mean(axis=0) - exact.mean(axis=0)) < exact.std(axis=0))
