@@ -61,7 +61,9 @@ def perceptrons(torch, members, steps, **sizes):
         model = nnx.merge(graph, state, copy=True)
         return train(KEY, model, *arguments, **options).train_loss[..., 0]
 
-    rivals = {"one by one": lambda: np.array([epoch(networks.train, one) for one in singles])}
+    rivals = {
+        "our members one by one": lambda: np.array([epoch(networks.train, one) for one in singles])
+    }
     if torch:
         arrays, y = nnx.to_pure_dict(state), x[:, 1].copy()
         rivals["torch, batched"] = lambda: torch_epoch(torch, arrays, x, y)
@@ -73,8 +75,10 @@ def perceptrons(torch, members, steps, **sizes):
                 for i in range(members)
             ]
         )
-    title = f"{steps} steps of {members} perceptrons, {sizes}"
-    compare(title, lambda: epoch(networks.train_ensemble, state), rivals, rounds=3, budget_s=8)
+    title = (
+        f"{steps} steps of {members} perceptrons, {sizes['depth']} layers of {sizes['width']} units"
+    )
+    compare(title, lambda: epoch(networks.train_ensemble, state), rivals, rounds=3, budget_s=3)
 
 
 def torch_gradient(torch, window, carry, faces):
@@ -111,7 +115,7 @@ def convolutions(torch, members=16, n=64):
 
     together, alone = jax.jit(jax.vmap(gradient, (0, 0, None))), jax.jit(gradient)
     rivals = {
-        "one by one": lambda: np.stack(
+        "our members one by one": lambda: np.stack(
             [alone(*one, faces)["window"]["change"][...] for one in singles]
         )
     }
@@ -119,9 +123,10 @@ def convolutions(torch, members=16, n=64):
         weights = trunks.window(), trunks.carry()
         rivals["torch, grouped"] = lambda: torch_gradient(torch, *weights, faces)
     compare(
-        f"gradients of {members} convolutional trunks, 16 faces of {n} x {n}",
+        f"Gradients of {members} convolutional trunks, 16 faces of {n} x {n}",
         lambda: together(params, rest, faces)["window"]["change"][...],
         rivals,
+        budget_s=2,
     )
 
 

@@ -8,6 +8,7 @@ of `fit_nle` on SLCP's exact likelihood, for every observation in that folder.
 
 import argparse
 import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -34,12 +35,26 @@ def slcp(rng, n):
     return theta, np.stack([a, b], axis=-1).reshape(n, 8)
 
 
+def _arc(rng, n):
+    return rng.normal(0.1, 0.01, n) * np.exp(1j * rng.uniform(-np.pi / 2, np.pi / 2, n))
+
+
 def two_moons(rng, n):
     theta = rng.uniform(-1, 1, (n, 2))
-    arc = rng.normal(0.1, 0.01, n) * np.exp(1j * rng.uniform(-np.pi / 2, np.pi / 2, n))
     shift = (-abs(theta[:, 0] + theta[:, 1]) + 1j * (theta[:, 1] - theta[:, 0])) / 2**0.5
-    x = 0.25 + arc + shift
+    x = 0.25 + _arc(rng, n) + shift
     return theta, np.stack([x.real, x.imag], axis=-1)
+
+
+def sample_exact_two_moons(rng, x, n):
+    """Undo the simulator for fresh noise, and keep what the prior allows."""
+    kept = np.empty((0, 2))
+    while len(kept) < n:
+        shift = complex(*x) - 0.25 - _arc(rng, n)
+        total, difference = rng.choice([-1, 1], n) * shift.real, shift.imag
+        theta = np.column_stack([total - difference, total + difference]) / 2**0.5
+        kept = np.vstack([kept, theta[(shift.real <= 0) & (abs(theta).max(axis=1) <= 1)]])
+    return kept[:n]
 
 
 # The simulator, and the name and arguments of the prior of each parameter.
@@ -61,7 +76,7 @@ def simulate(task):
     return [a.astype(np.float32) for a in TASKS[task][0](np.random.default_rng(0), SIMULATIONS)]
 
 
-def run_jaxlens(task, method="fit_npe"):
+def run_jaxlens(task, method="fit_npe", observed=None):
     import jax
     import numpyro.distributions as dist
 
@@ -73,7 +88,8 @@ def run_jaxlens(task, method="fit_npe"):
     start = time.perf_counter(), time.process_time()
     posterior = getattr(inference, method)(jax.random.key(0), theta, x, prior)
     seconds = time.perf_counter() - start[0], time.process_time() - start[1]
-    samples = posterior.sample(jax.random.key(1), read(task, "observation.csv"), 10_000)
+    observed = read(task, "observation.csv") if observed is None else observed
+    samples = posterior.sample(jax.random.key(1), observed, 10_000)
     return {"samples": np.asarray(samples), "seconds": seconds}
 
 
@@ -117,26 +133,38 @@ def exact_slcp(folds):
         )
 
 
-def run_sbi(task):
+def train_sbi(method, prior, theta, x, **options):
+    """A trainer that has run with its defaults, and leaves no logs behind."""
+    import torch
+    from sbi.utils.tracking import TensorBoardTracker
+    from torch.utils.tensorboard import SummaryWriter
+
+    with tempfile.TemporaryDirectory() as logs, SummaryWriter(logs) as writer:
+        tracker = TensorBoardTracker(writer)
+        trainer = method(prior, tracker=tracker, show_progress_bars=False, **options)
+        trainer.append_simulations(torch.from_numpy(theta), torch.from_numpy(x)).train()
+    return trainer
+
+
+def run_sbi(task, observed=None):
     import torch
     from sbi.inference import NPE
     from sbi.neural_nets import posterior_nn
 
     torch.manual_seed(0)
-    theta, x = (torch.from_numpy(a) for a in simulate(task))
+    theta, x = simulate(task)
     _, family, arguments = TASKS[task]
     marginals = getattr(torch.distributions, family)(
         *(torch.full((theta.shape[1],), a) for a in arguments), validate_args=False
     )
     prior = torch.distributions.Independent(marginals, 1)
     start = time.perf_counter(), time.process_time()
-    trainer = NPE(prior, posterior_nn("nsf"), show_progress_bars=False)
-    trainer.append_simulations(theta, x).train()
+    trainer = train_sbi(NPE, prior, theta, x, density_estimator=posterior_nn("nsf"))
     seconds = time.perf_counter() - start[0], time.process_time() - start[1]
     posterior = trainer.build_posterior()
     samples = [
         posterior.sample((10_000,), torch.tensor(row).float(), show_progress_bars=False)
-        for row in read(task, "observation.csv")
+        for row in (read(task, "observation.csv") if observed is None else observed)
     ]
     return {"samples": np.stack(samples), "seconds": seconds}
 

@@ -1,7 +1,8 @@
-"""Training at scale: `python -m benchmarks.training [streaming] [compressor] [overheads]`.
+"""Training at scale: what checkpoints and streaming cost.
 
-It writes 2.3 GB to a temporary folder. The files are then in the page cache, so the times are
-those of the software and not of a disk. The memory figures need Linux.
+The arguments `streaming` and `compressor` measure how time and memory grow with the set instead.
+They need Linux, and write 2.3 GB to a temporary folder. The files are then in the page cache, so
+the times are those of the software and not of a disk.
 """
 
 import re
@@ -109,18 +110,25 @@ def overheads(folder):
         with mock.patch.object(_steps, "descend", lambda *a: jax.block_until_ready(descend(*a))):
             return without_thread(rows)
 
-    timing = partial(compare, error=peak_error, rounds=3, budget_s=10)
-    saves = {"checkpoint": saved, "and saving each epoch": partial(saved, checkpoint_seconds=0)}
-    timing("Two epochs of 82 MB in memory, 260,000 weights", partial(run, x), saves)
+    timing = partial(compare, error=peak_error, rounds=3, budget_s=4)
+    saves = {
+        "our checkpoints": saved,
+        "our checkpoints at each epoch": partial(saved, checkpoint_seconds=0),
+    }
+    timing("Two epochs of training on 82 MB in memory, 260,000 weights", partial(run, x), saves)
     for name, rows in [("a column", column), ("reads of 1 ms", Distant(x))]:
         rivals = {
-            "no reading thread": partial(without_thread, rows),
-            "read, then compute": partial(without_overlap, rows),
+            "our loop with no reading thread": partial(without_thread, rows),
+            "our loop reading, then computing": partial(without_overlap, rows),
         }
-        timing(f"Streamed from {name}", partial(run, rows, resident_bytes=0), rivals)
+        timing(
+            f"Two epochs of training on 82 MB streamed from {name}",
+            partial(run, rows, resident_bytes=0),
+            rivals,
+        )
 
 
-def main(parts):
+def main(parts=("overheads",)):
     with tempfile.TemporaryDirectory() as scratch:
 
         def make(rows):
@@ -136,4 +144,4 @@ def main(parts):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["streaming", "compressor", "overheads"])
+    main(sys.argv[1:]) if sys.argv[1:] else main()
