@@ -43,6 +43,7 @@ TOPICS = (
     "catalogues",
     "interfaces",
     "command",
+    "accelerator",
 )
 PACKAGES = (
     "jax flax numpy scipy healpy ducc0 pymaster treecorr glass pyccl sbi dorian-astro kymatio"

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 import jaxlens as jl
+from benchmarks.gradients import compare_gradient
 from benchmarks.harness import THREADS, compare
 from benchmarks.reference import harmonic as reference
 
@@ -44,24 +45,6 @@ def scipy_mean(maps, mask):
     return convolve(maps * mask) * ((mask > 0) / np.where(mask > 0, convolve(mask), 1))
 
 
-def gradient_row(title, function, *arguments):
-    """Time the gradient in its first argument of the squared norm of what `function` gives."""
-
-    def norm(*arguments):
-        result = function(*arguments)
-        return (result.real**2 + result.imag**2).sum()
-
-    forward, gradient = jax.jit(function), jax.jit(jax.grad(norm))
-    compare(
-        f"{title}, gradient",
-        lambda: gradient(*arguments),
-        {"our forward pass": lambda: forward(*arguments)},
-        error=None,
-        rounds=21,
-        targets={"our forward": 1 / 3},
-    )
-
-
 def patch_rows(count, shape, *, eager=False, gradients=False):
     patch, rng = jl.Patch(shape, PIXEL), np.random.default_rng(2)
     kappa = rng.standard_normal((count, *shape), np.float32)
@@ -78,7 +61,7 @@ def patch_rows(count, shape, *, eager=False, gradients=False):
         ours = function if eager else jax.jit(function)
         compare(title, lambda: ours(*arguments), rivals, rounds=15, budget_s=0.5)
         if gradients:
-            gradient_row(title, function, *arguments)
+            compare_gradient(title, lambda x, rest: function(x, *rest), arguments[0], arguments[1:])
 
     rivals = {
         "NumPy": lambda: reference.patch_shear(kappa),

@@ -12,7 +12,7 @@ def compare_gradient(title, function, varied, data):
     forward = jax.jit(function)
     gradient = jax.jit(lambda *arguments: gradient_of(function)(*arguments)[0])
     compare(
-        f"Gradient of {title}",
+        f"Gradient: {title}",
         lambda: gradient(*arguments),
         {"our forward pass": lambda: forward(*arguments)},
         error=None,

@@ -35,7 +35,7 @@ def gradients(title, maps, cosmo, delta, plan):
     )
 
 
-def shear_planes(sphere, plan_s, shells, planes, *, targets=None, gradient=False):
+def shear_planes(sphere, plan_s, shells, planes, *, targets=None):
     edges, sources = np.expm1(np.linspace(0, np.log(5), shells + 1)), np.linspace(0.2, 3.6, planes)
     delta = random_shells(shells, *sphere.pixel_shape)
     on_device = jax.device_put(delta)
@@ -52,8 +52,6 @@ def shear_planes(sphere, plan_s, shells, planes, *, targets=None, gradient=False
         plan_s=plan_s,
         targets=targets,
     )
-    if gradient:
-        gradients(title, shear, COSMO, on_device, sphere)
 
 
 def des_mocks(sphere, sphere_s, shells, *, redraw=False, gradient=False, skies=1):
@@ -106,7 +104,7 @@ def sphere_and_seconds(nside):
 
 def main():
     untuned, small, large = map(sphere_and_seconds, (48, 64, 256))
-    shear_planes(*untuned, 11, 5, gradient=True)
+    shear_planes(*untuned, 11, 5)
     shear_planes(*large, 68, 23, targets={RIVAL: 4})
     des_mocks(*untuned, 11, skies=3)
     des_mocks(*small, 12, gradient=True)

@@ -12,7 +12,7 @@ from jaxlens.geometry import Patch
 from jaxlens.geometry.blocks import sky_block_centres
 from jaxlens.geometry.cutting import PatchCutter, cut_patches
 from jaxlens.geometry.symmetry import apply_symmetry
-from jaxlens.geometry.windows import healpix_window
+from jaxlens.geometry.windows import _window_table, healpix_window
 from jaxlens.survey.catalogue import bin_catalogue
 
 
@@ -95,10 +95,13 @@ def symmetries(rng):
 
 
 def windows():
-    ell = np.arange(2, 33)
+    def uncached():
+        _window_table.cache_clear()
+        return healpix_window(8, np.arange(2, 33), 2)
+
     compare(
-        "Spin-2 pixel window, nside 8 (our table is cached)",
-        lambda: healpix_window(8, ell, 2),
+        "Spin-2 pixel window, nside 8, to multipole 32",
+        uncached,
         {"healpy on subpixels": lambda: reference.healpix_window(8, 32, 2, factor=16)[2:]},
         rounds=1,
     )

@@ -105,7 +105,6 @@ def on_the_sphere(nside, targets=None):
 def main():
     on_a_patch((100, 176), 7)
     gradient()
-    on_the_sphere(48)
     on_the_sphere(256, {"GLASS": 6})
 
 

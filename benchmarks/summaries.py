@@ -9,7 +9,8 @@ import healpy as hp
 import jax
 import numpy as np
 
-from benchmarks.flat import WIDTHS, gaussians, gradient_row, scipy_filter, scipy_mean
+from benchmarks.flat import WIDTHS, gaussians, scipy_filter, scipy_mean
+from benchmarks.gradients import compare_gradient
 from benchmarks.harness import THREADS, compare, optional, peak_error, timed
 from benchmarks.reference import summaries as reference
 from benchmarks.spectra import footprint
@@ -76,7 +77,9 @@ def correlation(blocks=1, slices=8, shape=BLOCK, *, eager=False, headline=False)
         targets={"TreeCorr, default": 1000} if headline else None,
     )
     if headline:
-        gradient_row(title, lambda *a: shear_correlation(*a).vector, *arguments)
+        compare_gradient(
+            title, lambda x, rest: shear_correlation(x, *rest).vector, arguments[0], arguments[1:]
+        )
 
 
 def sphere_correlation(nside=256):
@@ -155,7 +158,9 @@ def denoising(blocks=1, shape=BLOCK, *, masked=False, eager=False, headline=Fals
     targets = dict.fromkeys(rivals, 3) if headline else None
     compare(title, lambda: denoise(*arguments), rivals, budget_s=1, targets=targets)
     if headline:
-        gradient_row(title, denoise_shear, *arguments)
+        compare_gradient(
+            title, lambda x, rest: denoise_shear(x, *rest), arguments[0], arguments[1:]
+        )
 
 
 def pca():

@@ -1,7 +1,7 @@
 """How user input becomes arrays: bad concrete values raise, bad traced ones give NaN."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 #: Anything that a user may pass where an array is meant.
-Values: TypeAlias = Array | np.ndarray | np.generic | Sequence[Any] | complex | float | int
+type Values = Array | np.ndarray | np.generic | Sequence[Any] | complex | float | int
 
 #: healpy marks bad pixels with -1.6375e30; no physical map comes near this.
 _LARGEST_PIXEL = 1e30

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -42,8 +42,6 @@ __all__ = [
 
 _FORMAT_VERSION = 1
 _HEADER = "header.json"
-
-Module = TypeVar("Module", bound=nnx.Module)
 
 
 class Stored(NamedTuple):
@@ -285,7 +283,7 @@ def module_arrays(model: nnx.Module, prefix: str = "") -> dict[str, np.ndarray]:
     }
 
 
-def restore_module(
+def restore_module[Module: nnx.Module](
     build: Callable[[], Module], arrays: Mapping[str, np.ndarray], prefix: str = ""
 ) -> Module:
     """Rebuild a model from `module_arrays`.
@@ -332,7 +330,7 @@ def save_module(
     save(path, kind, module_arrays(model), entries, version=version, overwrite=overwrite)
 
 
-def load_module(
+def load_module[Module: nnx.Module](
     path: str | os.PathLike, kind: str, constructor: Callable[..., Module], *, version: int = 1
 ) -> Module:
     """Load a file of `save_module` into `constructor(**config, rngs=...)`.

@@ -122,7 +122,7 @@ def noisy(key, theta):
 
 
 def sample_field(s):
-    gamma = s.gamma(s.patch)
+    gamma = s.gamma(s.field_model.patch) / 10
     return jl.sample_field(s.key, s.field_model, gamma, chains=2)
 
 

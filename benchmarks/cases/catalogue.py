@@ -128,12 +128,6 @@ PHYSICS = {
         ),
         Case("cross_pseudo_cl", lambda s: (s.kappa(s.patch), s.gamma(s.patch), s.flat_spectra), 1),
         Case(
-            "FieldModel.shear",
-            lambda s: (s.field_model, np.array([0.3, 0.8]), s.kappa(s.patch, 7)),
-            1,
-            routine=False,
-        ),
-        Case(
             "gaussian_field_fisher",
             lambda s: (Partial(white_spectra), np.ones(1), s.patch),
             1,
@@ -179,6 +173,23 @@ PHYSICS = {
     "3 maps, nside 64": [
         Case("to_ring", lambda s: (s.real(3, 12 * 64**2), "nested")),
         Case("from_ring", lambda s: (s.real(3, 12 * 64**2), "nested")),
+        # A larger sphere iterates in another way.
+        Case("map_to_alm", lambda s: (s.complex(3, 12 * 64**2), jl.Sphere(64), 2), routine=False),
+    ],
+    "nside 32, regenerated tables": [
+        Case(
+            "alm_to_map",
+            lambda s: (s.complex(2, 65 * 33), jl.Sphere(32, memory_gb=0.001), 2),
+            routine=False,
+        ),
+    ],
+    "3 bins, 2 shells, 15x22": [
+        Case(
+            "FieldModel.shear",
+            lambda s: (s.field_model, np.array([0.3, 0.8]), s.real(2, 15, 22)),
+            1,
+            routine=False,
+        ),
     ],
     "a grid of lmax 47": [
         Case("convergence_from_shear", lambda s: (s.complex(48, 95), jl.GridSphere(47, "mw"))),

@@ -110,7 +110,7 @@ class Inputs:
     @cached_property
     def field_model(self):
         priors = {"Omega_m": dist.Uniform(0.15, 0.45), "sigma8": dist.Uniform(0.5, 1.3)}
-        return jl.FieldModel(self.patch, self.survey, self.z_edges, priors)
+        return jl.FieldModel(jl.Patch((15, 22), 12.0), self.survey, [0, 0.9, 2.1], priors)
 
     @cached_property
     def simulations(self):
@@ -133,7 +133,9 @@ class Inputs:
     def hybrid(self):
         sizes = {"shape": (1, 3, 48, 48), "spin": 2, "fixed": 5, "parameters": 2, "summaries": 3}
         sizes |= {"modes": 2, "octaves": 2, "units": 8, "width": 32}
-        return self.result(jl.initialise, self.key, jl.HybridCompressor, **sizes)
+        model = self.result(jl.initialise, self.key, jl.HybridCompressor, **sizes)
+        model.head.scale[...] += 1  # It is zero until the model is fitted.
+        return model
 
     @cached_property
     def npe(self):

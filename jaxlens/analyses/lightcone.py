@@ -1,10 +1,12 @@
 """The recipes' shells: their redshift edges, and their lognormal model."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxlens.simulate import LognormalModel, lognormal_model
 
@@ -34,6 +36,15 @@ def edges_through(count: int, depth: float, reach: float) -> tuple[np.ndarray, i
     return edges, near
 
 
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flags: Array) -> Array:
+    """One answer for all the rows of a `vmap`, which would otherwise run both sides of a branch."""
+    return flags.any()
+
+
+_any_in_batch.def_vmap(lambda _size, _batched, flags: (_any_in_batch(flags), False))
+
+
 @jax.jit
 def shell_model(cosmo: Any, z_edges: Any, geometry: Any, **options: Any) -> LognormalModel:
     """`lognormal_model`, with less skewness in any shell whose spectrum cannot have it.
@@ -46,8 +57,11 @@ def shell_model(cosmo: Any, z_edges: Any, geometry: Any, **options: Any) -> Logn
     def retry(model: LognormalModel, wider: Any) -> tuple[LognormalModel, None]:
         missed = jnp.isnan(model.shift)
         again = {**options, "shift": jnp.where(missed, wider, model.shift)}
-        return jax.lax.cond(
-            missed.any(), lambda: lognormal_model(cosmo, z_edges, geometry, **again), lambda: model
-        ), None
+
+        def widened() -> LognormalModel:
+            new = lognormal_model(cosmo, z_edges, geometry, **again)
+            return jax.tree.map(functools.partial(jnp.where, missed.any()), new, model)
+
+        return jax.lax.cond(_any_in_batch(missed), widened, lambda: model), None
 
     return jax.lax.scan(retry, model, jnp.array(_WIDER_SHIFTS, model.shift.dtype))[0]

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxlens._device import on_cpu
+
 
 def in_slices(function: Callable[..., Any], *arrays: Any, axes: int, most_bytes: int) -> Any:
     """`function(*arrays)`, for a function that treats each entry of a batch on its own.
@@ -21,7 +23,7 @@ def in_slices(function: Callable[..., Any], *arrays: Any, axes: int, most_bytes:
     """
     shape, size = arrays[0].shape, arrays[0].size * arrays[0].dtype.itemsize
     long = [axis for axis, n in enumerate(shape[:-axes]) if n > 1]
-    if size <= most_bytes or not long or jax.default_backend() != "cpu":
+    if size <= most_bytes or not long or not on_cpu():
         return function(*arrays)
     axis, count = long[0], shape[long[0]]
     most = max(most_bytes * count // size, 1)

@@ -60,8 +60,8 @@ def map_to_alm(
         spin: 0, 1 or 2. Spin 1 needs a `Patch` or `Sphere(..., spins=(0, 1))`.
         iterations: Jacobi steps on the sphere, as healpy's `iter`. The default, 5,
             recovers a band-limited map to 1e-4 at lmax = 2 nside; 0 is plain
-            quadrature. On a `Sphere` from nside 49 on, with lmax up to 2 nside, a step costs
-            a fraction of a transform; otherwise it costs two.
+            quadrature. On a `Sphere` from nside 49 on (113 in float64), with lmax up to
+            2 nside, a step costs a fraction of a transform; otherwise it costs two.
 
     Returns:
         `(..., nalm)`, or `(..., 2, nalm)` holding E and B.

@@ -204,7 +204,7 @@ def _blocks(widths: Array, n: int, span: int) -> tuple[np.ndarray, Array]:
     starts = np.clip(pixels[:, 0] - (span - _BLOCK) // 2, 0, n - span)
     widths = widths[:, None, None, None]
 
-    def gaussian(lags: Array) -> Array:
+    def gaussian(lags: Array | np.ndarray) -> Array:
         return jnp.exp(-0.5 * (lags.astype(widths.dtype) / widths) ** 2)
 
     # The sum over an endless row: a wide Gaussian's is its integral.

@@ -34,6 +34,7 @@ class Sphere(Spherical):
         memory_gb: The most that the plan may hold. Legendre functions that do not fit are
             regenerated in each transform. By default they are stored if the plan then
             stays under 2 GB, and a plan that needs over 4 GB even without them is refused.
+            On an accelerator these rise to an eighth and a fifth of its memory.
 
     Example:
         >>> sky = Sphere(4)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlens._arrays import require
+from jaxlens._device import memory_budget
 from jaxlens.geometry import legendre, rings, sweep
 from jaxlens.geometry.basis import Basis, Blocks
 from jaxlens.geometry.parity import Cosine
@@ -17,11 +18,11 @@ from jaxlens.geometry.spherical import mode_tables_nbytes
 from jaxlens.geometry.staircase import Grid, Layout, stairs
 from jaxlens.geometry.stokes import Bands
 
-#: By default, functions are stored while the plan stays under this. Larger tables take
-#: longer to build than they save.
-_STORE_GB = 2.0
-#: By default, a plan that needs more is refused. Its transforms would need over 16 GB.
-_LIMIT_GB = 4.0
+#: By default, functions are stored while the plan stays under these bytes, or this share of an
+#: accelerator's memory. On a CPU, larger tables take longer to build than they save.
+_STORE = 2e9, 1 / 8
+#: By default, a plan that needs more is refused. Its transforms would need four times as much.
+_LIMIT = 4e9, 1 / 5
 #: Below this nside, every ring keeps the functions of each spin, which compiles faster.
 _SHARED_FROM = 32
 
@@ -123,11 +124,14 @@ def build_tables(
     size = sum(map(min, costs.values())) + mode_tables_nbytes(lmax, dtype)
     size += sum(rings.rings_nbytes(*arguments) for arguments in fourier)
     size += sum(Bands.nbytes(lmax, spin, dtype) for spin in sharing if spin)
-    store_gb, limit_gb = (_STORE_GB, _LIMIT_GB) if memory_gb is None else (memory_gb, memory_gb)
+    store_gb, limit_gb = (
+        memory_budget(*default) / 1e9 if memory_gb is None else memory_gb
+        for default in (_STORE, _LIMIT)
+    )
     require(
         size <= limit_gb * 1e9,
         f"{nside=} with {lmax=} needs at least {size / 1e9:.3g} GB of tables, and several times "
-        f"that to transform, but the limit is {limit_gb:g} GB: raise memory_gb, or lower nside",
+        f"that to transform, but the limit is {limit_gb:.3g} GB: raise memory_gb, or lower nside",
     )
     with ThreadPoolExecutor(4) as pool, jax.ensure_compile_time_eval():
         places, excess, built = Places(nside, lmax, dtype), {}, {}

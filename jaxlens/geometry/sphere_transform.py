@@ -83,9 +83,16 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:
     return result.reshape(x.shape[:2] + result.shape[1:]), 0
 
 
+def _eagerly(*operands: Any, **params: Any) -> Array:
+    # A debugging mode would evaluate the primitive again, without end.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        return _compiled(*operands, **params)
+
+
 _transform = Primitive("healpix_transform")
 _STATIC = ("adjoint", "iterations", "spin", "sizes", "tree")
-_transform.def_impl(jax.jit(_transform.bind, static_argnames=_STATIC))
+_compiled = jax.jit(_transform.bind, static_argnames=_STATIC)
+_transform.def_impl(_eagerly)
 _transform.def_abstract_eval(_result)
 ad.primitive_jvps[_transform] = _jvp
 ad.primitive_transposes[_transform] = _transpose

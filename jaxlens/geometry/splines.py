@@ -99,7 +99,7 @@ def _sum_taps(
 
     # Within the loop, the weights and the taps fuse into one pass, which is many times
     # faster than a reduction. Without it, so would all that leads up to them.
-    def add_row(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_row(total: Array, row: tuple[Any, ...]) -> tuple[Array, None]:
         taps = (take(flat, corner + (row[0] + j), 0) for j in range(order))
         pairs = zip(column_pieces, taps, strict=True)
         line = sum(_value(piece, across) * tap for piece, tap in pairs)
@@ -117,13 +117,15 @@ def _interpolate(order: int, width: int, flat: Array, place: Array, corner: Arra
 
 @functools.partial(_interpolate.defjvp, symbolic_zeros=True)
 def _interpolate_jvp(order: int, width: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (_, place, corner), (change, step, _) = primals, tangents
+    (flat, place, corner), (change, step, _) = primals, tangents
     value = _interpolate(order, width, *primals)
     terms = []
     if not isinstance(change, SymbolicZero):
         terms.append(_sum_taps(order, width, change, place, corner))
     if not isinstance(step, SymbolicZero):
-        terms += [_sum_taps(order, width, *primals, i) * step[i, :, None] for i in range(2)]
+        terms += [
+            _sum_taps(order, width, flat, place, corner, i) * step[i, :, None] for i in (0, 1)
+        ]
     return value, sum(terms, jnp.zeros_like(value))
 
 

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxlens._device import on_cpu
 from jaxlens.geometry import legendre
 from jaxlens.geometry.staircase import Grid
 
@@ -113,7 +114,7 @@ class Tiling:
 
 def choose_tiling(lmax: int, spin: int, rings: int) -> Tiling:
     """Tiles for zones of so many rings: a CPU needs them in its cache, a GPU needs them few."""
-    numbers = 2**12 if jax.default_backend() == "cpu" else 2**19
+    numbers = 2**12 if on_cpu() else 2**19
     orders = min(numbers // (rings * len(legendre.helicities(spin))), lmax // 8)
     return Tiling(lmax, spin, max(orders, 1), min(16 * (lmax // 128 + 1), 128))
 

@@ -49,7 +49,7 @@ def spin_harmonics(lmax: int, spin: int, theta: np.ndarray, dtype: np.dtype) -> 
         block = tabulate(shape, dtype).swapaxes(1, 2)
         block = block.reshape(m.size, 2 * shape.depth, -1, theta.size)
         for order, first, rows in zip(m, shape.first_ell, block, strict=True):
-            ell = np.arange(max(order, spin), size)
+            ell = np.arange(max(int(order), spin), size)
             if spin:
                 # Undo the signs with which the HEALPix transform stores both helicities.
                 table[lmax - order][:, ell] = -rows[ell - first, 1].T * (-1) ** ell

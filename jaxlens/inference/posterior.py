@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -43,7 +43,7 @@ _KIND = "npe_posterior"
 #: An observation is unusual beyond this fraction of a feature's range from either end.
 _MARGIN = 0.25
 
-_Parts: TypeAlias = tuple[Flow, Prior, Conditioning, Any]
+type _Parts = tuple[Flow, Prior, Conditioning, Any]
 
 
 class AbstractPosterior(eqx.Module):

@@ -38,7 +38,7 @@ def in_threads(function: Callable, items: Any, per_core: int = 1) -> list:
     programs need two threads `per_core`, so that one is dispatched while another runs.
     """
     # These settings belong to a thread.
-    x64, device = jax.config.read("jax_enable_x64"), jax.config.jax_default_device  # type: ignore[attr-defined]
+    x64, device = jax.config.read("jax_enable_x64"), jax.config.jax_default_device
 
     def call(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_device(device):

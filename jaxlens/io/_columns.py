@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _FITS_BYTES = 2**25
 _HDF5_CACHE = {"rdcc_nslots": 2, "rdcc_nbytes": 2**31}
 _ELEMENT = re.compile(r"(.+)\[(\d+)\]")
 
-Columns: TypeAlias = dict[str, np.ndarray]
+type Columns = dict[str, np.ndarray]
 
 
 class Chunk(NamedTuple):

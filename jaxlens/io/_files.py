@@ -10,13 +10,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from jaxlens._arrays import require
 
-PathName: TypeAlias = str | os.PathLike[str]
+type PathName = str | os.PathLike[str]
 
 #: A comment, unless it is a spreadsheet's error, such as #N/A or #REF!.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ MOST_BINS = 127
 #: Metacalibration's artificial shears: each component, plus and minus.
 SHEARS = ("1p", "1m", "2p", "2m")
 
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[..., np.ndarray]] = {
     "==": np.equal,
     "!=": np.not_equal,
     "<=": np.less_equal,

@@ -121,4 +121,6 @@ def _slabs(cosmology: Cosmology, z: np.ndarray, stored: Any) -> tuple[np.ndarray
     )
     far = np.append((chi[:-1] + chi[1:]) / 2, chi[-1] + thickness / 2)
     kernel = lensing_kernel(cosmology, jnp.asarray(z), jnp.asarray(chi))
-    return np.append(0.0, redshift_at_distance(cosmology, far)), np.asarray(kernel) * thickness
+    return np.append(np.zeros(1), redshift_at_distance(cosmology, far)), np.asarray(
+        kernel
+    ) * thickness

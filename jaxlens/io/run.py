@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -19,7 +19,7 @@ from jaxlens.io._npy import Header
 from jaxlens.lensing.rebin import rebinning_weights
 
 #: Each shell's number from the nearest, how errors name it, and its pixels.
-Maps: TypeAlias = Iterator[tuple[int, str, np.ndarray]]
+type Maps = Iterator[tuple[int, str, np.ndarray]]
 
 _EDGE_BLOCK = 128
 #: How far apart the two records of one edge may be, in redshift over 1 + z.

@@ -25,7 +25,7 @@ _MOST_BATCHES = 256
 class Feed:
     """The rows of one set."""
 
-    def __init__(self, data: Any, team: Team, resident_bytes: float | int) -> None:
+    def __init__(self, data: Any, team: Team, resident_bytes: float | int | None) -> None:
         self.resident, self.team = fits_device(data, resident_bytes), team
         self.data = team.replicate(jax.tree.map(load, data)) if self.resident else data
 

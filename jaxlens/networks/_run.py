@@ -77,7 +77,9 @@ class Run:
             for record in saved["records"]:
                 self.schedule.add(record)
 
-    def epochs(self, checkpoint: Checkpoint, resident_bytes: float | int) -> Iterator[np.ndarray]:
+    def epochs(
+        self, checkpoint: Checkpoint, resident_bytes: float | int | None
+    ) -> Iterator[np.ndarray]:
         """Train to the end, and yield each epoch's mean training and validation loss."""
         schedule, team = self.schedule, self.team
         if schedule.finished:

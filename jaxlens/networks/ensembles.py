@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from jaxlens._arrays import Values, require
 from jaxlens.networks._steps import Loss
-from jaxlens.networks.training import History, Module, initialise, train
+from jaxlens.networks.training import History, initialise, train
 
 
-def initialise_ensemble(
+def initialise_ensemble[Module: nnx.Module](
     key: Array, members: int, constructor: Callable[..., Module], **config: Any
 ) -> Module:
     """Build `members` models as `initialise` does, with their variables stacked.

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxlens import storage
 from jaxlens._arrays import Values, as_floating, is_traced, require, require_good_pixels
+from jaxlens._device import on_cpu
 from jaxlens.networks.data import Standardiser, map_batches
 from jaxlens.networks.flows import Flow
 from jaxlens.networks.octaves import OctaveUnits
@@ -183,7 +184,7 @@ class HybridCompressor(nnx.Module):
 
 def each_sample(function: Callable, *rows: Any) -> Any:
     """Map over the first axis: in turn on a CPU, whose cache holds one sample, else at once."""
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return jax.lax.map(lambda row: function(*row), rows)
     return jax.vmap(function)(*rows)
 

@@ -28,7 +28,6 @@ from jaxlens.networks.devices import share_rows
 from jaxlens.networks.hybrid import ROWS_AT_ONCE, HybridCompressor, InformationHead, each_sample
 from jaxlens.networks.ridge import linear_summaries, polynomials, ridge, tame, with_ones
 from jaxlens.networks.rows import (
-    RESIDENT_BYTES,
     RowSubset,
     abstract,
     count_rows,
@@ -151,7 +150,7 @@ def fit_hybrid_compressor(
     observe = observe or _as_stored
     if not isinstance(observe, jax.tree_util.Partial):
         observe = jax.tree_util.Partial(observe)
-    if fits_device(x, training.get("resident_bytes", RESIDENT_BYTES)):
+    if fits_device(x, training.get("resident_bytes")):
         rows, streamed = _Rows(jax.device_put(jax.tree.map(load, x)), observe), None
     else:
         rows, streamed = _Rows(None, observe), x

@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxlens._arrays import Values, require
+from jaxlens._device import memory_budget
 
-#: The most bytes of a set that are put on the device, unless the caller says otherwise.
-RESIDENT_BYTES = 2**30
+#: By default a set is put on the device if it fits in these bytes, or this share of its memory.
+_RESIDENT = 2**30, 1 / 3
 #: Sets are read, and sent to the device, in pieces of about this size.
 PIECE_BYTES = 2**23
 #: HDF5 is slow to select more scattered rows than this at once.
@@ -121,8 +122,9 @@ def select_rows(data: Any, rows: np.ndarray) -> Any:
     return jax.tree.map(lambda a: a[rows] if isinstance(a, Array) else RowSubset(a, rows), data)
 
 
-def fits_device(data: Any, most_bytes: float | int) -> bool:
+def fits_device(data: Any, most_bytes: float | int | None) -> bool:
     """Whether what is not on the device yet is small enough to be put there."""
+    most_bytes = memory_budget(*_RESIDENT) if most_bytes is None else most_bytes
     outside = [leaf for leaf in jax.tree.leaves(data) if not isinstance(leaf, Array)]
     return not outside or row_bytes(outside) * outside[0].shape[0] <= most_bytes
 

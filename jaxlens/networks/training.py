@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -19,9 +19,6 @@ from jaxlens.networks._run import Run
 from jaxlens.networks._schedule import Options, finite_or_worst
 from jaxlens.networks._steps import Loss
 from jaxlens.networks.devices import Team
-from jaxlens.networks.rows import RESIDENT_BYTES
-
-Module = TypeVar("Module", bound=nnx.Module)
 
 
 class History(eqx.Module):
@@ -52,11 +49,13 @@ class History(eqx.Module):
 
     def member(self, index: int | np.integer) -> "History":
         """The epochs that one member of an ensemble ran."""
-        ran = np.isfinite(self.learning_rate[index])
+        ran = np.isfinite(np.asarray(self.learning_rate[index]))
         return jax.tree.map(lambda values: values[index][ran], self)
 
 
-def initialise(key: Array, constructor: Callable[..., Module], **config: Any) -> Module:
+def initialise[Module: nnx.Module](
+    key: Array, constructor: Callable[..., Module], **config: Any
+) -> Module:
     """Build `constructor(**config, rngs=...)` in one compiled program.
 
     Building it eagerly compiles a program for each shape of weight. The values of
@@ -91,7 +90,7 @@ def train(
     checkpoint: str | os.PathLike | None = None,
     checkpoint_seconds: float | int = 60,
     devices: Any = None,
-    resident_bytes: float | int = RESIDENT_BYTES,
+    resident_bytes: float | int | None = None,
     stacked: bool = False,
 ) -> History:
     """Train a model in place with AdamW, leaving it with its best weights.
@@ -147,7 +146,8 @@ def train(
             first writes the checkpoints, and each gets the model on its default device.
         resident_bytes: A set of up to this size is put on every device, once. A larger one is
             streamed, with the same results: a thread reads a batch at a time, and keeps ahead
-            by two groups of batches, each of 8 MB or one batch.
+            by two groups of batches, each of 8 MB or one batch. The default is 1 GiB, or a third
+            of an accelerator's memory.
         stacked: Whether `model` is an ensemble; see `train_ensemble`.
 
     Raises:
@@ -173,7 +173,10 @@ def train(
         average_epochs=average_epochs,
     )
     options.check()
-    require(resident_bytes >= 0, f"resident_bytes must be zero or positive, not {resident_bytes}")
+    require(
+        resident_bytes is None or resident_bytes >= 0,
+        f"resident_bytes must be zero or positive, not {resident_bytes}",
+    )
     team, losses = Team(devices), (loss, validation_loss or loss)
     saves = Checkpoint(checkpoint, checkpoint_seconds, team)
     run = Run(key, model, losses, (data, validation), context, options, stacked, team)
@@ -197,7 +200,8 @@ def train(
 
 
 def _report_failures(skipped: int, history: History) -> None:
-    failed = ~np.isfinite(history.validation_loss) & np.isfinite(history.learning_rate)
+    scored, ran = np.isfinite([history.validation_loss, history.learning_rate])
+    failed = ran & ~scored
     if np.isinf(history.best_loss).any():
         raise FloatingPointError("the validation loss was never finite: check the validation data")
     if skipped or failed.any():

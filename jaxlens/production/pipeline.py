@@ -16,11 +16,13 @@ from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from jaxlens._arrays import as_callable_tree, require, whole_number
+from jaxlens._device import memory_budget
 from jaxlens.inference.sampling import in_threads
 
 _ROWS = PartitionSpec("mocks")
-#: The default batch of a device holds at most this many bytes between stages, and rows.
-_BATCH_BYTES, _BATCH_ROWS = 2**26, 64
+#: The default batch of a device holds at most this many rows, and between stages at most these
+#: bytes, or this share of an accelerator's memory.
+_BATCH_ROWS, _BATCH_MEMORY = 64, (2**26, 1 / 100)
 
 
 def as_rows(parameters: Any) -> Any:
@@ -140,9 +142,9 @@ class Pipeline:
         return [size // self.mesh.size for size in sizes]
 
     def _default_batch(self, devices: int) -> int:
-        size = sum(self.row_bytes)
+        fitting = int(memory_budget(*_BATCH_MEMORY) // sum(self.row_bytes))
         # With eight batches or more for each device, a kill loses little and none waits long.
-        return max(1, min(_BATCH_BYTES // size, _BATCH_ROWS, math.ceil(self.count / devices / 8)))
+        return max(1, min(fitting, _BATCH_ROWS, math.ceil(self.count / devices / 8)))
 
 
 def _stack(arrays: list[Any]) -> np.ndarray:

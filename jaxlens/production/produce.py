@@ -61,7 +61,8 @@ def produce_mocks(
         then: Pure functions that are applied in turn to each result, such as summaries. Each is
             compiled apart, so sets that share a `Partial` compile it once. Only the last result
             is kept.
-        batch_size: Rows in a file, and on an accelerator at a time. By default, up to 64 or 64 MB.
+        batch_size: Rows in a file, and on an accelerator at a time. By default, up to 64 that
+            fit in 64 MB, or in a hundredth of an accelerator's memory.
         devices: By default, all.
         threads: Batches in progress on each device. With two, reading and writing overlap with
             the simulation, in twice the memory.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxlens._device import on_cpu
 from jaxlens.geometry import Sphere
 from jaxlens.geometry.rings import take
 
@@ -67,7 +68,7 @@ def peak_heights(
         return jnp.maximum(top, take(values, row, 0)), None
 
     centre = take(values, rows[0], 0)
-    top, _ = jax.lax.scan(higher, take(values, rows[1], 0), rows[2:])
+    top, _ = jax.lax.scan(higher, take(values, rows[1], 0), rows[2:], unroll=not on_cpu())
     return jnp.where(centre > top, centre, -jnp.inf)
 
 
@@ -75,13 +76,22 @@ def histogram(
     heights: Float[Array, "row pair radius column"], edges: Float[Array, "pair radius edge"]
 ) -> Float[Array, "pair radius bin"]:
     """Count the heights of all rows and columns into half-open bins."""
-    # Adding runs of rows elementwise is several times faster than a reduction on a CPU.
+    count = _reaching_in_runs if on_cpu() else _reaching
+    above = count(heights, edges.transpose(2, 0, 1)[:, None, ..., None]).transpose(1, 2, 0)
+    return above[..., :-1] - above[..., 1:]
+
+
+def _reaching(heights: Array, edges: Array) -> Array:
+    """How many heights reach each edge."""
+    return (heights[None] >= edges).sum((1, 4), dtype=heights.dtype)
+
+
+def _reaching_in_runs(heights: Array, edges: Array) -> Array:
+    """Adding runs of rows elementwise is several times faster than a reduction on a CPU."""
     run = -(-len(heights) // _RUNS)
     whole = (len(heights) - 1) // run * run
-    shape = (edges.shape[-1], run, *heights.shape[1:])
-    tiled = jax.lax.collapse(
-        jnp.broadcast_to(edges.transpose(2, 0, 1)[:, None, ..., None], shape), 1
-    )
+    shape = (len(edges), run, *heights.shape[1:])
+    tiled = jax.lax.collapse(jnp.broadcast_to(edges, shape), 1)
     last = heights[whole:].reshape(1, -1)
     last = jnp.pad(last, [(0, 0), (0, tiled.shape[1] - last.size)], constant_values=-jnp.inf)
     above, _ = jax.lax.scan(
@@ -89,8 +99,7 @@ def histogram(
         (last >= tiled).astype(np.uint8),
         heights[:whole].reshape(-1, *last.shape),
     )
-    above = above.reshape(shape).sum((1, 4), dtype=heights.dtype).transpose(1, 2, 0)
-    return above[..., :-1] - above[..., 1:]
+    return above.reshape(shape).sum((1, 4), dtype=heights.dtype)
 
 
 def widest_range(heights: np.ndarray, bins: int, least: Any) -> np.ndarray:

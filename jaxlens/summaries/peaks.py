@@ -20,6 +20,7 @@ from jaxlens._arrays import (
     require,
     zero_outside,
 )
+from jaxlens._device import on_cpu
 from jaxlens.geometry import Geometry, Sphere
 from jaxlens.geometry._sampling import RingSampler
 from jaxlens.lensing.kaiser_squires import convergence_modes
@@ -190,7 +191,7 @@ def _over_radii(
 
     def one_radius(group: tuple[Array, ...]) -> Array:
         # Inside a loop, an FFT keeps to one core of a CPU. Two independent ones use two.
-        halve = plan.sampler is None and len(modes) > 1 and jax.default_backend() == "cpu"
+        halve = plan.sampler is None and len(modes) > 1 and on_cpu()
         cuts = [len(modes) // 2] if halve else []
         parts = zip(*(jnp.split(x, cuts) for x in (modes, means, *group[1:])), strict=True)
         return jnp.concatenate([measure(group[0], *part) for part in parts])

@@ -1,6 +1,5 @@
 """The tables that correct power spectra for a mask."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -125,7 +124,9 @@ class PseudoClPlan(eqx.Module):
             `(pair, band, node)`, with one pair if the mask is shared.
         """
         names = kind_of({measured, true})
-        return _windows(coupling_of(self, names), names, measured, true)
+        mix = TO_CHANNELS[names]
+        share = mix[:, names.index(measured)].conj() * mix[:, names.index(true)] / len(mix)
+        return _windows(coupling_of(self, names), share.astype(np.complex64))
 
 
 def kind_of(components: set[str]) -> tuple[str, ...]:
@@ -182,10 +183,8 @@ def _beams(
     return dict.fromkeys(spins, given * np.asarray(windows.pixel_window(geometry))[: ell.size])
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _windows(coupling: Coupling, names: tuple[str, ...], measured: str, true: str) -> Array:
-    mix = TO_CHANNELS[names]
-    share = mix[:, names.index(measured)].conj() * mix[:, names.index(true)] / len(mix)
+@jax.jit
+def _windows(coupling: Coupling, share: Array) -> Array:
     share = share.astype(complex_dtype(coupling.matrix.dtype))
     parts = share, coupling.inverse, coupling.matrix
     return jnp.einsum("c,cpab,cpbn->pan", *parts, precision="highest").real
