@@ -12,6 +12,7 @@ PLOT = "ratios.png"
 #: The rival of a gradient.
 FORWARD = OURS + "forward"
 MEASURES = "Work", "Time", "Plan", "First call", "Peak MB", "Difference"
+HEADING = "# Benchmarks\n\nThis page is written by `python -m benchmarks --out DIR`."
 LEGEND = (
     "Time is the median once compiled, and the first call includes compilation. The peak is the "
     "rise in resident memory during a call. The difference is from the NumPy reference, unless "
@@ -127,7 +128,7 @@ def circumstances(runs):
 def markdown(runs):
     topics = {topic: rows_of(run) for topic, run in runs.items()}
     every = [row for rows in topics.values() for row in rows]
-    blocks = [*circumstances(runs), LEGEND, f"![Speed relative to the peers]({PLOT})"]
+    blocks = [HEADING, *circumstances(runs), LEGEND, f"![Speed relative to the peers]({PLOT})"]
     if rows := [row for row in every if row.targets and not is_gradient(row)]:
         blocks += ["## Targets", tally(rows), table([*MEASURES, "Ratios"], map(cells, rows))]
     blocks.append("## Other work")

@@ -123,3 +123,11 @@ def test_a_corner_of_a_suite_keeps_its_spectra():
     expected = jl.shell_spectra(cosmo, np.arange(2.0, 86), z_edges)
     # The model is within 3% of a target that is interpolated through these strong wiggles.
     np.testing.assert_allclose(spectra[:, 2:86], expected, rtol=0.05)
+
+    # In a batch, the corner is widened alone.
+    both = jax.tree.map(lambda *x: np.stack(x), cosmo, jl.Cosmology())
+    shifts = jax.vmap(shell_model, (0, None, None))(both, z_edges, sky).shift
+    np.testing.assert_allclose(shifts[0], shell_model(cosmo, z_edges, sky).shift, rtol=1e-4)
+    np.testing.assert_allclose(
+        shifts[1], shell_model(jl.Cosmology(), z_edges, sky).shift, rtol=1e-4
+    )

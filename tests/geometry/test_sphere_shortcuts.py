@@ -86,3 +86,12 @@ def test_the_local_excess_holds_from_the_smallest_sphere_that_has_one(
 def test_maps_of_the_wrong_kind_are_named_by_the_bare_method(sky):
     with pytest.raises(ValueError, match="must be complex"):
         sky.to_harmonic(jax.numpy.ones(sky.pixel_shape), 2)
+
+
+def test_a_transform_runs_in_the_debugging_modes():
+    sphere = jl.Sphere(2, spins=(0,))
+    with jax.disable_jit():
+        alm = jl.map_to_alm(np.ones(48, np.float32), sphere, iterations=0)
+    assert alm[0] == pytest.approx(np.sqrt(4 * np.pi))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        sphere.to_harmonic(np.full(48, np.inf, np.float32), iterations=0)
