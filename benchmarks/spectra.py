@@ -23,9 +23,10 @@ from jaxlens.summaries.spectra import pseudo_cl
 
 def footprint(nside):
     if folder := os.environ.get("JAXLENS_TEST_DATA"):
-        return hp.ud_grade(
-            hp.read_map(Path(folder, "des_y3", "DESY3_Mask.fits"), dtype=float), nside
-        )
+        mask = hp.read_map(Path(folder, "des_y3", "DESY3_Mask.fits"), dtype=float)
+        if hp.isnsideok(nside, nest=True):
+            return hp.ud_grade(mask, nside)
+        return hp.get_interp_val(mask, *hp.pix2ang(nside, np.arange(12 * nside**2)))
     return 1.0 * (
         hp.ang2vec(30, -40, lonlat=True) @ hp.pix2vec(nside, np.arange(12 * nside**2)) > 0.765
     )

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import healpy as hp
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -22,7 +23,7 @@ def test_the_transform_in_one_piece_matches_healpy(monkeypatch):
     sky, rng = jl.Sphere(65, 70, spins=(2,)), np.random.default_rng(0)
     q, u = rng.normal(size=(2, *sky.pixel_shape))
     expected = hp.map2alm_spin([q, u], 2, 70)
-    alm = sky.to_harmonic(np.complex64(q + 1j * u), 2, 0)
+    alm = sky.to_harmonic(jnp.asarray(q + 1j * u), 2, 0)
     assert peak_error(alm, expected) < 1e-5
     q, u = hp.alm2map_spin(expected, 65, 2, 70)
     assert peak_error(sky.from_harmonic(alm, 2), q + 1j * u) < 1e-5

@@ -182,7 +182,9 @@ def _stretched_starts(start: Values, prior: Prior, batch: tuple, chains: int) ->
             f"least {least} samples, not {theta.shape}"
         )
     rows = theta.reshape(-1, *theta.shape[-2:])
-    require(np.isfinite([prior.log_prob(row) for row in rows]), "start lies outside the prior")
+    require(
+        np.isfinite(np.array([prior.log_prob(row) for row in rows])), "start lies outside the prior"
+    )
     return np.array([unbound(prior, row) for row in rows], float)
 
 

@@ -2,6 +2,7 @@
 
 import healpy as hp
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -91,7 +92,7 @@ def test_maps_of_the_wrong_kind_are_named_by_the_bare_method(sky):
 def test_a_transform_runs_in_the_debugging_modes():
     sphere = jl.Sphere(2, spins=(0,))
     with jax.disable_jit():
-        alm = jl.map_to_alm(np.ones(48, np.float32), sphere, iterations=0)
+        alm = jl.map_to_alm(jnp.ones(48), sphere, iterations=0)
     assert alm[0] == pytest.approx(np.sqrt(4 * np.pi))
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
-        sphere.to_harmonic(np.full(48, np.inf, np.float32), iterations=0)
+        sphere.to_harmonic(jnp.full(48, np.inf), iterations=0)
