@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact, Int, UInt32
 
 from jaxlens._arrays import real_dtype
-from jaxlens.geometry.rings import colatitude
+from jaxlens.geometry.rings import colatitude, take
 
 #: Longitudes are integers in units of one turn / 2^32. They wrap by themselves, and
 #: fix the position within a pixel far better than float32 would.
@@ -129,20 +129,24 @@ class RingStencil(eqx.Module):
         array, where for a constant it would fill and add a map of zeros at every step.
         """
 
-        @jax.checkpoint  # The weights are cheaper to recompute than to keep for a gradient.
-        def add_ring(state: Any, tap: tuple[Array, Array]) -> tuple[Any, None]:
+        def add_ring(state: Any, taps: tuple[Array, Array]) -> tuple[Any, None]:
             maps, total = state
-            pixels, weights = self._along_ring(first_ring + tap[0], longitude, maps.dtype)
-            weights *= tap[1].astype(real_dtype(maps.dtype))[None]
             # Written out, the taps fuse into one pass: three times faster than a reduction.
-            for pixel, weight in zip(pixels, weights, strict=True):
-                values = maps.at[pixel].get(mode="promise_in_bounds", wrap_negative_indices=False)
-                total += weight[:, None] * values
+            for pixel, weight in zip(*taps, strict=True):
+                total += weight[:, None] * take(maps, pixel, 0)
             # The copy costs nothing, and stops the scan from taking the maps for a constant.
             return (maps.copy(), total), None
 
-        total = jnp.zeros((len(longitude), maps.shape[1]), maps.dtype)
-        return jax.lax.scan(add_ring, (maps, total), (jnp.arange(self.width), ring_weights))[0]
+        @jax.checkpoint  # The weights are cheaper to recompute than to keep for a gradient.
+        def add_rings(maps: Array) -> tuple[Array, Array]:
+            # Outside the loop they are computed in vectors, and not within each gather.
+            rings = first_ring[None] + jnp.arange(self.width)[:, None]
+            pixels, weights = jax.vmap(lambda x: self._along_ring(x, longitude, maps.dtype))(rings)
+            weights *= ring_weights.astype(real_dtype(maps.dtype))[:, None]
+            total = jnp.zeros((len(longitude), maps.shape[1]), maps.dtype)
+            return jax.lax.scan(add_ring, (maps, total), (pixels, weights))[0]
+
+        return add_rings(maps)
 
     def _along_ring(self, ring: Array, longitude: Array, dtype: np.dtype) -> tuple[Array, Array]:
         """The `(order, points)` pixels and weights, on one ring for each point."""
@@ -151,12 +155,15 @@ class RingStencil(eqx.Module):
         # The wrapped product is exactly the fractional part of the position in pixels.
         fraction = (longitude * length.astype(jnp.uint32)).astype(real) / _TURN
         whole = jnp.rint(longitude.astype(real) / _TURN * length.astype(real) - fraction)
-        carry, fraction = jnp.divmod(fraction - self.origin[ring].astype(real) % 1, 1.0)
-        whole += carry - jnp.floor(self.origin[ring]).astype(real)
+        origin = self.origin[ring].astype(real)
+        fraction -= origin - jnp.floor(origin)
+        whole += jnp.floor(fraction) - jnp.floor(origin)
+        fraction -= jnp.floor(fraction)
 
         steps = np.arange(self.order, dtype=np.int32) - (self.order // 2 - 1)
-        pixels = (whole.astype(jnp.int32)[None] + steps[:, None]) % length[None]
-        distance = steps[:, None].astype(real) - fraction[None]
+        # A division of integers is several times slower, and these floats are exact.
+        pixels, period = whole[None] + steps[:, None].astype(real), length.astype(real)[None]
+        pixels = (pixels - period * jnp.floor((pixels + 0.5) / period)).astype(jnp.int32)
         others = np.nonzero(1 - np.eye(self.order))[1].reshape(self.order, -1)
         norm = (steps[others] - steps[:, None]).astype(float).prod(1, keepdims=True)
         weights = (steps[others, None].astype(real) - fraction[None, None]).prod(1)
@@ -164,7 +171,11 @@ class RingStencil(eqx.Module):
         if dtype.kind == "c":
             # Carried along a ring, a vector turns by cos(theta) per unit of longitude
             # against the local basis; along a meridian it does not turn.
-            rate = 4 * np.pi * self.cos_theta[ring].astype(real) / length.astype(real)
-            angle = rate[None] * distance
-            weights = jax.lax.complex(weights * jnp.cos(angle), weights * jnp.sin(angle))
+            rate = 4 * np.pi * self.cos_theta.astype(real) / self.length.astype(real)
+            turns = _phase(steps[:, None].astype(real) * rate[None])
+            weights = weights * take(turns, ring, 1) * _phase(-rate[ring] * fraction)[None]
         return self.first_pixel[ring][None] + pixels, weights
+
+
+def _phase(angle: Array) -> Array:
+    return jax.lax.complex(jnp.cos(angle), jnp.sin(angle))

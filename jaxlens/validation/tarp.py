@@ -1,5 +1,7 @@
 """Tests of accuracy with random points (TARP)."""
 
+from typing import Any
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array
@@ -101,8 +103,7 @@ def tarp_coverage(
     else:
         raise ValueError("give either x, from which references are made, or references")
 
-    own = (((theta - points) / scale) ** 2).sum(axis=-1, keepdims=True)
-    credibility = np.mean((((samples - points[:, None]) / scale) ** 2).sum(axis=-1) < own, axis=1)
+    credibility = _nearer(samples, theta, points, scale)
     count = samples.shape[1]
     expected = np.mean(np.arange(count + 1)[:, None] / count < _LEVELS, axis=0)
     shares = np.zeros((labels.max() + 1, len(_LEVELS)))
@@ -112,6 +113,22 @@ def tarp_coverage(
     limit = np.quantile(chance, 1 - FALSE_ALARMS, method="higher")
     p_value = (1 + np.sum(chance >= deviation)) / (1 + _FLIPS)
     return Tarp(credibility, points, scale, deviation, float(limit), float(p_value))
+
+
+def _nearer(
+    samples: np.ndarray, theta: np.ndarray, points: np.ndarray, scale: np.ndarray
+) -> np.ndarray:
+    """The fraction of each row's samples that lie nearer to its point than `theta` does."""
+
+    def squared(x: np.ndarray, rows: slice) -> Any:
+        # NumPy is slow along a short last axis, and beyond the cache.
+        return sum(((x[rows, :, i] - points[rows, i, None]) / s) ** 2 for i, s in enumerate(scale))
+
+    step = max(2**15 // samples.shape[1], 1)
+    parts = (slice(start, start + step) for start in range(0, len(theta), step))
+    return np.concatenate(
+        [np.mean(squared(samples, rows) < squared(theta[:, None], rows), axis=1) for rows in parts]
+    )
 
 
 def _regressed(
