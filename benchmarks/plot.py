@@ -23,7 +23,7 @@ def ratio_figure(runs):
         "Every row, against its fastest peer; losses are orange": [x for x in strips if x[1]],
     }
     heights = [len(lines) + 1 for lines in panels.values()]
-    figure = Figure((9.5, 1.1 + 0.18 * sum(heights)), dpi=100, layout="constrained")
+    figure = Figure((10.5, 1.1 + 0.18 * sum(heights)), dpi=100, layout="constrained")
     axes = figure.subplots(2, sharex=True, height_ratios=heights)
     for ax, (title, lines) in zip(axes, panels.items(), strict=True):
         for y, (_, found, wanted) in enumerate(lines):

@@ -116,13 +116,15 @@ def circumstances(runs):
     machines = {}
     for topic, run in runs.items():
         machines.setdefault(run["machine"], []).append(topic)
-    for machine, topics in machines.items():
-        yield text(machine if len(machines) == 1 else f"For {', '.join(topics)}: {machine}")
+    usual, *others = sorted(machines, key=lambda machine: -len(machines[machine]))
+    yield text(usual)
+    for machine in others:
+        yield text(f"For {', '.join(machines[machine])}: {machine}")
     for topic, run in runs.items():
         if run["exit_code"]:
             yield f"**The topic {topic} failed** (exit code {run['exit_code']}), so it lacks rows."
         if skipped := sorted({entry["skipped"] for entry in run["entries"] if "skipped" in entry}):
-            yield f"Skipped in {topic}, as not installed: {text(', '.join(skipped))}."
+            yield f"Skipped in {topic}, for lack of {text(', '.join(skipped))}."
 
 
 def markdown(runs):

@@ -68,14 +68,14 @@ def test_a_target_is_held_against_the_fastest_mode_and_a_missing_peer_meets_none
         "our old way 0.50; NaMaster (target 4, skipped) |"
     ) in page
     assert "Of 3 targets, 1 met, 1 missed, 1 skipped." in page
-    assert "Skipped in harmonic, as not installed: pymaster." in page
+    assert "Skipped in harmonic, for lack of pymaster." in page
 
 
 def test_losses_gradients_failures_and_each_machine_are_shown():
     page = report.markdown({"a": run_of(PLAIN, GRADIENT), "b": run_of(exit_code=-9, machine="X.")})
     assert r"| band_powers of \*maps\* | 1.00 ms | 0 (healpy) | healpy 0.50 |" in page
     assert "| Gradient of f | 4.00 ms | 4.00 (target 3, **missed**) |" in page
-    for words in "**The topic b failed** (exit code -9)", "For a: An abacus.", "For b: X.":
+    for words in "**The topic b failed** (exit code -9)", "\n\nAn abacus.", "For b: X.":
         assert words in page
 
 
