@@ -200,7 +200,7 @@ def train(
 
 
 def _report_failures(skipped: int, history: History) -> None:
-    scored, ran = np.isfinite([history.validation_loss, history.learning_rate])
+    scored, ran = np.isfinite(np.array([history.validation_loss, history.learning_rate]))
     failed = ran & ~scored
     if np.isinf(history.best_loss).any():
         raise FloatingPointError("the validation loss was never finite: check the validation data")
