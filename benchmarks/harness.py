@@ -109,8 +109,8 @@ def peak_error(actual, expected):
 
 def steady(call):
     """The median seconds of calls in a row, for at least `TURN_S`, as in a user's loop."""
-    seconds = [timed(call)[1]]
-    while sum(seconds) < TURN_S:
+    seconds, stop = [], time.perf_counter() + TURN_S
+    while not seconds or time.perf_counter() < stop:
         seconds.append(timed(call)[1])
     return np.median(seconds)
 

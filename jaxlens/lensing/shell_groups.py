@@ -144,10 +144,8 @@ def _on_host(
 ) -> Any:
     (grouped, groups, size), state, count = _grouped(weights, geometry.pixel_shape), None, 0
     for group in range(groups):
-        # Each is copied as it comes, since a reader may reuse its buffer.
-        maps = [
-            jnp.array(_as_shells(name, x[None], geometry)) for x in itertools.islice(shells, size)
-        ]
+        # A reader may reuse its buffer, and JAX's own copy may not be made until later.
+        maps = [_as_shells(name, x[None], geometry).copy() for x in itertools.islice(shells, size)]
         count += len(maps)
         if not maps:
             break

@@ -115,7 +115,9 @@ def test_streams_give_the_same_sky(plan, sky, tmp_path):
     np.save(tmp_path / "shells.npy", DELTA.astype(">f4"))
 
     def one_buffer():
-        buffer = np.empty(NPIX, "f4")
+        # JAX adopts a buffer that is aligned, and does not copy it.
+        memory = np.empty(NPIX + 16, "f4")
+        buffer = memory[-memory.ctypes.data % 64 // 4 :][:NPIX]
         for shell in DELTA:
             buffer[:] = shell
             yield buffer
