@@ -24,7 +24,10 @@ EXPORTS = {("export.py", "arviz"), ("export.py", "getdist")}
 @pytest.fixture(scope="module")
 def owners():
     """The distributions behind each importable name."""
-    found = metadata.packages_distributions()
+    with pytest.MonkeyPatch.context() as patch:
+        # Once imported, pkg_resources lists its own copies of other packages.
+        patch.setattr(sys, "path", [entry for entry in sys.path if "_vendor" not in entry])
+        found = metadata.packages_distributions()
     return {module: set(map(canonicalize_name, names)) for module, names in found.items()}
 
 

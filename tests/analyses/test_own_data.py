@@ -113,7 +113,8 @@ def test_the_trained_folder_alone_analyses_the_catalogue(des, tmp_path, capsys, 
     arguments = ["infer", str(moved), str(folder / "catalogue.h5"), "--out", str(out)]
     cli.main(arguments)
     assert [name for name, *_ in programs()].count("jit__measure") <= 1
-    assert "N-body to z = 1.61 and to a multipole of 24" in capsys.readouterr().out
+    depth = min(run.z_edges[-1] for run in jl.io.find_runs(folder / "runs"))
+    assert f"N-body to z = {depth:.3g} and to a multipole of 24" in capsys.readouterr().out
     found = results(out)
     assert_finds_the_truth(found, 0.3)
     samples = jl.storage.load(out / "samples.npz", "samples").arrays
