@@ -121,6 +121,5 @@ def _slabs(cosmology: Cosmology, z: np.ndarray, stored: Any) -> tuple[np.ndarray
     )
     far = np.append((chi[:-1] + chi[1:]) / 2, chi[-1] + thickness / 2)
     kernel = lensing_kernel(cosmology, jnp.asarray(z), jnp.asarray(chi))
-    return np.append(np.zeros(1), redshift_at_distance(cosmology, far)), np.asarray(
-        kernel
-    ) * thickness
+    z_edges = np.append(np.zeros(1), redshift_at_distance(cosmology, far))
+    return z_edges, np.asarray(kernel) * thickness
